@@ -1,0 +1,53 @@
+"""What the platform did wrong, or refused. What sandboxed code did is a `Result`, never one of these.
+
+The class tells the caller what to do; the message names the step, the cause and the remedy.
+"""
+
+
+class Error(Exception):
+    """The base of every error that dsec raises."""
+
+
+class InfrastructureError(Error):
+    """The platform failed. Retry the episode or mask it; never score it."""
+
+
+class SandboxLost(InfrastructureError):
+    """The platform lost the sandbox, with its processes and files."""
+
+
+class NotFound(Error):
+    """The sandbox, image, process or file does not exist, or has ended."""
+
+
+class FileNotFound(NotFound, FileNotFoundError):
+    """A path inside a sandbox does not exist."""
+
+
+class InvalidRequest(Error):
+    """The request cannot succeed as written."""
+
+
+class QuotaExceeded(Error):
+    """The request would pass a limit. It may succeed once something is freed."""
+
+
+class PermissionDenied(Error):
+    """The credential, or the user inside the sandbox, may not do this."""
+
+
+class KeyInUse(Error):
+    """The key belongs to a sandbox that has been used, or that was made with other arguments."""
+
+
+class Superseded(Error):
+    """A newer client has claimed this sandbox's key."""
+
+
+class TrajectoryDiverged(Error):
+    """A replayed call differs from the recorded one."""
+
+
+BY_KIND: dict[str, type[Error]] = {
+    name: value for name, value in list(globals().items()) if isinstance(value, type) and issubclass(value, Error)
+}

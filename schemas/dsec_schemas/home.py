@@ -1,0 +1,29 @@
+"""`DSEC_HOME`, and the file in it that tells clients where the local cluster is."""
+
+import os
+import pwd
+from pathlib import Path
+
+from dsec_schemas.wire import Message
+
+ACCESS_FILE = "access.json"
+
+
+class Access(Message):
+    """A client's address and credential. The token is `<project>.<secret>`."""
+
+    url: str
+    token: str
+
+    @property
+    def project(self) -> str:
+        """Also the NATS user name; the whole token is the password."""
+        return self.token.partition(".")[0]
+
+
+def home() -> Path:
+    if chosen := os.environ.get("DSEC_HOME"):
+        return Path(chosen).expanduser().absolute()
+    invoker = os.environ.get("SUDO_UID") if os.geteuid() == 0 else None
+    base = Path(pwd.getpwuid(int(invoker)).pw_dir) if invoker else Path.home()
+    return base / ".local/share/dsec"

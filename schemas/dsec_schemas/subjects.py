@@ -1,0 +1,77 @@
+"""Every subject is `dsec.<project>.<role>...`.
+
+NATS does not tell a subscriber who published, so the server limits each credential to its project and
+roles, and a service trusts the subject, never the payload. Pass "*" for a part to subscribe to all of it.
+"""
+
+DEFAULT_PROJECT = "default"
+SYSTEM = "_system"
+"""The project of what belongs to the platform. No user's project can have this name."""
+
+NO_NODE = "_"
+
+
+def create(project: str) -> str:
+    """Durable create requests."""
+    return f"dsec.{project}.create"
+
+
+def lifecycle(project: str, verb: str) -> str:
+    return f"dsec.{project}.lifecycle.{verb}"
+
+
+def images(project: str, verb: str) -> str:
+    return f"dsec.{project}.images.{verb}"
+
+
+def sandbox(project: str, sandbox_id: str, verb: str) -> str:
+    """Operations on one sandbox. Only the keeper that holds it subscribes."""
+    return f"dsec.{project}.sandbox.{sandbox_id}.{verb}"
+
+
+def inbox(project: str) -> str:
+    """The prefix of the reply subjects of a project's clients."""
+    return f"dsec.{project}.inbox"
+
+
+def event(project: str, shard: int | str, writer: str, node: str, kind: str) -> str:
+    """The event log. `writer` is "lifecycle" or "node"."""
+    return f"dsec.{project}.event.{shard}.{writer}.{node}.{kind}"
+
+
+def place(project: str) -> str:
+    return f"dsec.{project}.placement.place"
+
+
+def heartbeat(node: str) -> str:
+    return f"dsec.{SYSTEM}.heartbeat.{node}"
+
+
+ROLL_CALL = f"dsec.{SYSTEM}.rollcall"
+"""Asks every node for a heartbeat now."""
+
+
+def node_images(node: str, verb: str) -> str:
+    """Requests to one node's imagefs."""
+    return f"dsec.{SYSTEM}.imagefs.{node}.{verb}"
+
+
+def keeper(node: str, keeper_id: int | str, verb: str) -> str:
+    return f"dsec.{SYSTEM}.keeper.{node}.{keeper_id}.{verb}"
+
+
+def project_of(subject: str) -> str:
+    return subject.split(".", 2)[1]
+
+
+def client_rights(project: str) -> dict[str, list[str]]:
+    """Where a project's credential may publish and subscribe."""
+    return {
+        "publish": [create(project), lifecycle(project, "*"), images(project, ">"), sandbox(project, "*", "*")],
+        "subscribe": [f"{inbox(project)}.>"],
+    }
+
+
+def may_reply(subject: str, reply: str) -> bool:
+    """A service publishes with its own rights, so it answers only to the asking project's inbox or a service's."""
+    return reply.startswith((f"{inbox(project_of(subject))}.", f"{inbox(SYSTEM)}."))

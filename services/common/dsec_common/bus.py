@@ -1,0 +1,79 @@
+"""A service's connection to NATS, and request and reply over it."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import nats
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from dsec_common.service import background
+from dsec_common.settings import SERVICE_USER, Settings
+from dsec_schemas import subjects, wire
+from dsec_schemas.errors import Error, InfrastructureError
+
+log = logging.getLogger(__name__)
+M = TypeVar("M", bound=wire.Model)
+Reply = wire.Model | tuple[wire.Model, bytes]
+
+
+class Unanswered(InfrastructureError):
+    """No service answered. The request may or may not have been carried out."""
+
+
+async def _log_error(error: Exception) -> None:
+    log.warning("bus: %r", error)
+
+
+def options(settings: Settings) -> dict[str, Any]:
+    """Connection options, for nats-py and for FastStream alike."""
+    return {
+        "servers": [settings.url],
+        "user": SERVICE_USER,
+        "password": settings.service_password,
+        "inbox_prefix": subjects.inbox(subjects.SYSTEM),
+        "max_reconnect_attempts": -1,
+        "reconnect_time_wait": 0.1,
+        "error_cb": _log_error,
+    }
+
+
+async def connect(settings: Settings) -> Client:
+    return await nats.connect(**options(settings))
+
+
+async def ask(bus: Client, subject: str, request: wire.Model, reply: type[M], timeout: float = 10) -> M:
+    """One request. Raises the error in the reply, or `Unanswered`."""
+    try:
+        message = await bus.request(subject, wire.encode(request), timeout)
+    except (nats.errors.Error, asyncio.TimeoutError) as error:
+        raise Unanswered(f"no answer on {subject}: {error}") from None
+    return wire.decode_reply(reply, message.data)[0]
+
+
+async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[Reply]]) -> None:
+    """Reply with what `handler` returns or raises. No message can end the service."""
+    try:
+        reply = await handler(message)
+        payload = wire.encode(*reply) if isinstance(reply, tuple) else wire.encode(reply)
+    except Error as error:
+        payload = wire.encode_error(error)
+    except Exception as error:
+        log.exception("handling %s", message.subject)
+        payload = wire.encode_error(InfrastructureError(f"handling {message.subject} failed: {error!r}"))
+    if subjects.may_reply(message.subject, message.reply):
+        await bus.publish(message.reply, payload)
+
+
+async def serve(
+    bus: Client, subject: str, handler: Callable[[Msg], Awaitable[Reply]], queue: str = ""
+) -> Subscription:
+    """Answer requests on `subject`, each in a task of its own."""
+
+    async def receive(message: Msg) -> None:
+        background(answer(bus, message, handler))
+
+    return await bus.subscribe(subject, queue=queue, cb=receive)

@@ -1,0 +1,34 @@
+"""A service's settings. `dsec up` passes them as `DSEC_*` variables."""
+
+from pathlib import Path
+
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+SERVICE_USER = "_service"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="DSEC_")
+
+    home: Path
+    url: str
+    service_password: str
+    store: str
+    """The layer store: a directory or a URL."""
+    node: str = "n0"
+    cgroups: dict[str, Path] = {}
+    """The cluster's own empty cgroup in each hierarchy. "unified" is the v2 one and is always there;
+    "memory", "cpu" and "pids" are there if the host has them on v1, and are otherwise enabled in "unified"."""
+    max_sandboxes: int | None = None
+    """The most that this node holds. By default its memory and process ids decide."""
+    node_timeout: float = 30
+    """Seconds of silence after which a node's sandboxes are lost."""
+
+    @property
+    def node_dir(self) -> Path:
+        """Root's alone, and emptied whenever the cluster starts or stops."""
+        return self.home / "run" / self.node
+
+    @property
+    def layer_dir(self) -> Path:
+        return self.node_dir / "layers"
