@@ -1,0 +1,152 @@
+"""The event log. Every change to a sandbox is one of these, and `state.fold` gives their meaning."""
+
+import functools
+import time
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, TypeAdapter
+
+from dsec_schemas import subjects
+from dsec_schemas.fields import Name
+from dsec_schemas.images import Root
+from dsec_schemas.nodes import Ticket
+from dsec_schemas.sandboxes import Ending, Spec, shard_of
+from dsec_schemas.wire import Message, Problem
+
+
+class Event(Message):
+    writer: ClassVar[str] = "lifecycle"
+
+    type: str
+    at: float = Field(default_factory=time.time)
+    project: str
+    batch: str
+    """What the ids of the create request's sandboxes start with."""
+    node: str = subjects.NO_NODE
+    epoch: int | None = None
+    """Of the lifecycle process that wrote it."""
+
+    @property
+    def subject(self) -> str:
+        return subjects.event(self.project, shard_of(self.batch), self.writer, self.node, self.type)
+
+
+class Claimed(Event):
+    """A lifecycle process owns these shards now. Its epoch is this event's sequence number."""
+
+    type: Literal["claimed"] = "claimed"
+    project: str = subjects.SYSTEM
+    batch: str = "00"
+    shards: list[int]
+
+
+class Admitted(Event):
+    """Sandboxes `<batch>-0` to `<batch>-<count - 1>` are queued."""
+
+    type: Literal["admitted"] = "admitted"
+    request: str
+    count: int
+    spec: Spec
+    deadline: float
+
+
+class Joined(Event):
+    """The request's key names an unused sandbox, which answers this request too."""
+
+    type: Literal["joined"] = "joined"
+    request: str
+
+
+class Rejected(Event):
+    type: Literal["rejected"] = "rejected"
+    request: str
+    problem: Problem
+
+
+class About(Event):
+    ids: list[str]
+
+
+class Assigned(About):
+    """Orders `node` to start them."""
+
+    type: Literal["assigned"] = "assigned"
+    spec: Spec
+    root: Root
+    attempt: int
+    ticket: Ticket
+
+
+class Stopping(About):
+    """Orders `node` to stop them."""
+
+    type: Literal["stopping"] = "stopping"
+
+
+class Closed(About):
+    """Lifecycle has ended them: they never reached a node, or it is gone. If it returns, this orders it to stop them."""
+
+    type: Literal["closed"] = "closed"
+    ending: Ending
+    problem: Problem | None = None
+
+
+class Report(About):
+    writer: ClassVar[str] = "node"
+
+
+class Refused(Report):
+    """The node will not start them; they queue again."""
+
+    type: Literal["refused"] = "refused"
+    attempt: int
+    reason: str
+
+
+class Started(Report):
+    type: Literal["started"] = "started"
+    keeper: int
+
+
+class Used(Report):
+    """A keyed sandbox is about to run its first operation."""
+
+    type: Literal["used"] = "used"
+
+
+class Ended(Report):
+    type: Literal["ended"] = "ended"
+    ending: Ending
+    problem: Problem | None = None
+
+
+AnyEvent = Claimed | Admitted | Joined | Rejected | Assigned | Stopping | Closed | Refused | Started | Used | Ended
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[AnyEvent]:
+    return TypeAdapter(Annotated[AnyEvent, Field(discriminator="type")])
+
+
+def parse(payload: bytes) -> AnyEvent:
+    return _adapter().validate_json(payload)
+
+
+def batch_of(sandbox_id: str) -> str:
+    return sandbox_id.partition("-")[0]
+
+
+class ReadEvents(Message):
+    """`lifecycle.events`: the project's events after a sequence number, or from now if that is None."""
+
+    after: int | None = Field(0, ge=0)
+    sandbox: Name | None = None
+    follow: bool = False
+    """Wait a while if there is nothing new."""
+
+
+class EventPage(Message):
+    items: list[dict[str, Any]]
+    """Each has its `sequence` added."""
+    next: int
+    more: bool

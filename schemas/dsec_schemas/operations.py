@@ -1,0 +1,124 @@
+"""Operations on a running sandbox: what clients and keepers say to each other.
+
+A command, a file call and a connection to a port are all *operations*: each has an input stream, two
+output streams and an `Exit`. An operation is named by its client and that client's sequence number.
+Every request here may be sent again at will: a `Start` that is already known joins the first one, and
+output is read by offset.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dsec_schemas.fields import MIB, Environment, Name, PathText, Size, Text
+from dsec_schemas.sandboxes import Seconds, User
+from dsec_schemas.wire import Message, Model
+
+MAX_OUTPUT = 16 * MIB
+
+Status = Literal["exited", "timeout", "oom", "signaled", "crashed", "compile_error"]
+OperationId = Annotated[str, Field(pattern=r"^[A-Za-z0-9]{1,32}-[0-9]{1,18}$")]
+"""`<client>-<sequence>`."""
+
+Dimension = Annotated[int, Field(ge=1, le=65535)]
+
+
+class Command(Model):
+    kind: Literal["command"] = "command"
+    command: Text | Annotated[list[Text], Field(min_length=1)]
+    timeout: Seconds = 600
+    cwd: PathText | None = None
+    env: Environment | None = None
+    user: User | None = None
+    login: bool | None = None
+    max_output: Size = Field(MAX_OUTPUT, ge=0, le=256 * MIB)
+    """For each stream. Past it, the first half and the last half are kept."""
+    merge_stderr: bool = False
+    pty: tuple[Dimension, Dimension] | None = None
+    """Rows and columns."""
+    shell: Name | None = None
+    """Run in this lasting shell. If that has to be started, `cwd`, `env`, `user` and `login` apply to it."""
+
+
+class FileCall(Model):
+    """`upload` takes, and `download`, `list` and `stat` give, the stream of `dsec_schemas.tree`."""
+
+    kind: Literal["read", "write", "list", "stat", "remove", "mkdir", "rename", "upload", "download"]
+    path: PathText
+    user: User | None = None
+    mode: int | None = Field(None, ge=0, le=0o7777)
+    recursive: bool = False
+    to: PathText | None = None
+
+
+class Connect(Model):
+    kind: Literal["connect"] = "connect"
+    port: Dimension
+
+
+class Start(Message):
+    """`start`. Its raw data begins the input. It is answered like a `Read` from offset 0."""
+
+    op: OperationId
+    action: Annotated[Command | FileCall | Connect, Field(discriminator="kind")]
+    more_input: bool = False
+    detach: bool = False
+    """Answer as soon as it has started, and hold its output back for a reader."""
+    settled: list[OperationId] = []
+    """Earlier operations whose results the client has, and which the keeper may now drop."""
+
+
+class Read(Message):
+    """`read`."""
+
+    op: OperationId
+    offsets: tuple[int, int] = (0, 0)
+    follow: bool = False
+    """Answer as soon as there is output, and slow the writer to this reader's pace. Otherwise answer at the end."""
+
+
+class Exit(Model):
+    status: Status
+    code: int
+    duration: float
+    queued: float = 0
+    fresh_shell: bool = False
+
+
+class Progress(Message):
+    """Its raw data is the new stdout, then the new stderr."""
+
+    starts: tuple[int, int] = (0, 0)
+    """Where each begins. If that is past the offset asked for, the bytes between were dropped."""
+    stdout_size: int = 0
+    exit: Exit | None = None
+    """Present once the operation has ended and this reply holds the last of its output."""
+
+
+class Write(Message):
+    """`write`. Its raw data is more input."""
+
+    op: OperationId
+    id: OperationId
+    close: bool = False
+
+
+class Written(Message):
+    state: Literal["taken", "full", "closed"]
+    """`full`: send it again. `closed`: nothing reads the input any more."""
+
+
+class Control(Message):
+    """`control`: signal an operation, or resize its terminal."""
+
+    op: OperationId
+    id: OperationId
+    signal: int | None = Field(None, ge=1, le=64)
+    size: tuple[Dimension, Dimension] | None = None
+
+
+class Release(Message):
+    """`release`: end operations, or a lasting shell, and drop what the keeper holds of them."""
+
+    ops: list[OperationId] = []
+    shell: Name | None = None

@@ -1,0 +1,162 @@
+"""Creating, finding and stopping sandboxes: what clients and lifecycle say to each other."""
+
+import hashlib
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dsec_schemas.fields import GIB, KIB, MIB, Environment, Name, PathText, Size, Text
+from dsec_schemas.images import MAX_LAYERS, Reference
+from dsec_schemas.wire import Message, Model, Problem
+
+SHARDS = 64
+MAX_BATCH = 50_000
+MAX_SPEC = 256 * KIB
+PAGE = 1000
+LONG_POLL = 5.0
+"""The longest that a service holds a request before it answers "not yet"."""
+
+Backend = Literal["container", "microvm", "vm"]
+Qos = Literal["latency", "normal", "batch"]
+Phase = Literal["queued", "starting", "running", "stopping", "ended"]
+Ending = Literal["stopped", "idle", "failed", "lost"]
+"""`failed`: it never started. `lost`: the platform lost it."""
+
+Labels = Annotated[dict[Annotated[str, Field(max_length=128)], Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
+User = Annotated[Text, Field(min_length=1, max_length=128, coerce_numbers_to_str=True)]
+Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
+
+
+class Limits(Model):
+    cpu: float = Field(1, ge=0.01, le=4096)
+    memory: Size = Field(2 * GIB, ge=8 * MIB)
+    disk: Size = Field(10 * GIB, ge=8 * MIB, le=1024 * GIB)
+    pids: int = Field(1024, ge=1, le=65536)
+
+
+class Spec(Limits):
+    """What a sandbox is to be."""
+
+    image: Reference
+    layers: list[Reference] = Field([], max_length=MAX_LAYERS)
+    backend: Backend = "container"
+    qos: Qos = "normal"
+    env: Environment = {}
+    user: User | None = None
+    cwd: PathText | None = None
+    login: bool = False
+    entrypoint: bool = False
+    labels: Labels = {}
+    node_labels: Labels = {}
+    idle_timeout: Seconds = 1800
+    job: Name | None = None
+    key: Annotated[str, Field(min_length=1, max_length=512)] | None = None
+
+
+class Create(Message, Spec):
+    """On `subjects.create`. Sending the same `id` again creates nothing more."""
+
+    id: Name | None = None
+    """By default `s<n>`, where n is the sequence number in JetStream's acknowledgement."""
+    count: int = Field(1, ge=1, le=MAX_BATCH)
+    timeout: Seconds = 600
+    """How long it may queue."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.key is not None and self.count > 1:
+            raise ValueError("a key names one sandbox, so count must be 1")
+        if self.env and len(self.model_dump_json(include={"env"})) > MAX_SPEC:
+            raise ValueError(f"env is larger than {MAX_SPEC:,} bytes; put large values in a file")
+        return self
+
+    def spec(self) -> Spec:
+        return Spec.model_construct(**{name: getattr(self, name) for name in Spec.model_fields})
+
+
+def batch_id(project: str, request: str, spec: Spec | None = None) -> str:
+    """What a request's sandbox ids start with: two digits of shard, then a hash.
+
+    A key decides the shard, so one lifecycle replica sees every use of it.
+    """
+    own = hashlib.blake2b(f"{project}\0{request}".encode(), digest_size=8).digest()
+    keyed = spec and spec.key and hashlib.blake2b(f"{project}\0{spec.job}\0{spec.key}".encode()).digest()
+    return f"{(keyed or own)[0] % SHARDS:02x}{own[1:].hex()}"
+
+
+def shard_of(sandbox_or_batch_id: str) -> int:
+    return int(sandbox_or_batch_id[:2], 16)
+
+
+class Wait(Message):
+    """`lifecycle.wait`: the outcomes of a create request, in order, from number `after`."""
+
+    request: Name
+    after: int = Field(0, ge=0)
+
+
+class Outcome(Model):
+    id: str
+    problem: Problem | None = None
+    """None if the sandbox started."""
+
+
+class Outcomes(Message):
+    items: list[Outcome]
+    """Empty if the next one is still on its way: ask again."""
+    waiting_for: str | None = None
+
+
+class Cancel(Message):
+    """`lifecycle.cancel`: stop what a create request has made or will make, from number `after`."""
+
+    request: Name
+    after: int = Field(0, ge=0)
+
+
+class Get(Message):
+    """`lifecycle.get`."""
+
+    id: Name
+
+
+class Stop(Message):
+    """`lifecycle.stop`: works in any state."""
+
+    id: Name
+
+
+class Info(Message):
+    id: str
+    state: Phase
+    image: str
+    layers: list[str]
+    digests: dict[str, str]
+    """The image that each reference stood for."""
+    backend: Backend
+    qos: Qos
+    limits: Limits
+    labels: dict[str, str]
+    job: str | None = None
+    key: str | None = None
+    node: str | None = None
+    created_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
+    ending: Ending | None = None
+    detail: str | None = None
+    """Why it waits, or why it ended."""
+
+
+class List(Message):
+    """`lifecycle.list`: sandboxes that have not ended, oldest first."""
+
+    job: Name | None = None
+    labels: Labels = {}
+    after: str | None = None
+    """The `next` of the page before."""
+
+
+class Listing(Message):
+    items: list[Info]
+    next: str | None = None

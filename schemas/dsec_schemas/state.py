@@ -1,0 +1,141 @@
+"""The sandbox state machine: a fold over events, with no clock and no I/O.
+
+    queued -> starting -> running -> stopping -> ended
+       ^---------'  (refused)
+
+Any state may go straight to `ended`, which is final. An event that does not fit the state changes
+nothing, so applying one twice is harmless. Lifecycle applies its own events as it writes them and a
+node's as they arrive, so the rules give one result whichever of those two the log has first.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dsec_schemas import events
+from dsec_schemas.images import Root
+from dsec_schemas.sandboxes import Ending, Phase, Spec, shard_of
+from dsec_schemas.wire import Problem
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """The sandboxes of one create request."""
+
+    id: str
+    project: str
+    spec: Spec
+    created_at: float
+    deadline: float
+    root: Root | None = None
+    sandboxes: list["Sandbox"] = field(default_factory=list)
+    requests: list[str] = field(default_factory=list)
+    live: int = 0
+
+
+@dataclass(slots=True)
+class Sandbox:
+    id: str
+    batch: Batch = field(compare=False, repr=False)
+    phase: Phase = "queued"
+    node: str | None = None
+    keeper: int | None = None
+    attempt: int = 0
+    refusal: str | None = None
+    used: bool = False
+    started_at: float | None = None
+    ended_at: float | None = None
+    ending: Ending | None = None
+    problem: Problem | None = None
+
+
+@dataclass
+class State:
+    sandboxes: dict[str, Sandbox] = field(default_factory=dict)
+    live: dict[str, Sandbox] = field(default_factory=dict)
+    batches: dict[str, Batch] = field(default_factory=dict)
+    requests: dict[tuple[str, str], Batch | events.Rejected] = field(default_factory=dict)
+    """By project and request id."""
+    keys: dict[tuple[str, str | None, str], Batch] = field(default_factory=dict)
+    """By project, job and key."""
+    epochs: dict[int, int] = field(default_factory=dict)
+
+    def apply(self, event: events.AnyEvent, sequence: int = 0) -> None:
+        if isinstance(event, events.Claimed):
+            self.epochs.update(dict.fromkeys(event.shards, sequence))
+        elif event.epoch is not None and event.epoch < self.epochs.get(shard_of(event.batch), 0):
+            return
+        elif isinstance(event, events.About):
+            for sandbox_id in event.ids:
+                sandbox = self.sandboxes.get(sandbox_id)
+                if sandbox and sandbox.batch.project == event.project:
+                    self._step(sandbox, event)
+        elif (event.project, event.request) not in self.requests:
+            self._answer(event)
+
+    def _answer(self, event: events.Admitted | events.Joined | events.Rejected) -> None:
+        if isinstance(event, events.Rejected):
+            self.requests[event.project, event.request] = event
+            return
+        if isinstance(event, events.Admitted):
+            new = Batch(event.batch, event.project, event.spec, event.at, event.deadline, live=event.count)
+            self.batches[new.id] = new
+            for index in range(event.count):
+                sandbox = Sandbox(f"{new.id}-{index}", new)
+                new.sandboxes.append(sandbox)
+                self.sandboxes[sandbox.id] = self.live[sandbox.id] = sandbox
+            if event.spec.key:
+                self.keys[event.project, event.spec.job, event.spec.key] = new
+        if batch := self.batches.get(event.batch):
+            batch.requests.append(event.request)
+            self.requests[event.project, event.request] = batch
+
+    def _step(self, sandbox: Sandbox, event: events.About) -> None:
+        match event:
+            case events.Used():
+                sandbox.used = True
+            case events.Assigned() if sandbox.phase == "queued" and event.attempt > sandbox.attempt:
+                sandbox.phase, sandbox.node, sandbox.attempt = "starting", event.node, event.attempt
+                sandbox.batch.root = event.root
+            case events.Closed():
+                self._end(sandbox, event.at, event.ending, event.problem)
+            case _ if sandbox.node != event.node or sandbox.phase == "ended":
+                pass
+            case events.Stopping() if sandbox.phase == "queued":
+                self._end(sandbox, event.at, "stopped")
+            case events.Stopping():
+                sandbox.phase = "stopping"
+            case events.Refused() if event.attempt == sandbox.attempt and sandbox.started_at is None:
+                sandbox.refusal = event.reason
+                if sandbox.phase == "stopping":
+                    self._end(sandbox, event.at, "stopped")
+                else:
+                    sandbox.phase = "queued"
+            case events.Started() if sandbox.phase != "queued" and sandbox.started_at is None:
+                sandbox.started_at, sandbox.keeper = event.at, event.keeper
+                if sandbox.phase == "starting":
+                    sandbox.phase = "running"
+            case events.Ended() if sandbox.phase != "queued":
+                self._end(sandbox, event.at, event.ending, event.problem)
+
+    def _end(self, sandbox: Sandbox, at: float, ending: Ending, problem: Problem | None = None) -> None:
+        if self.live.pop(sandbox.id, None):
+            sandbox.phase, sandbox.ended_at, sandbox.ending, sandbox.problem = "ended", at, ending, problem
+            sandbox.batch.live -= 1
+
+    def forget(self, batch: Batch) -> None:
+        """Drop the records of a batch whose sandboxes have all ended."""
+        del self.batches[batch.id]
+        for sandbox in batch.sandboxes:
+            del self.sandboxes[sandbox.id]
+        for request in batch.requests:
+            del self.requests[batch.project, request]
+        if batch.spec.key and self.keys.get(key := (batch.project, batch.spec.job, batch.spec.key)) is batch:
+            del self.keys[key]
+
+
+def fold(log: Iterable[events.AnyEvent]) -> State:
+    """The state after a whole log, whose first event has sequence number 1."""
+    state = State()
+    for sequence, event in enumerate(log, 1):
+        state.apply(event, sequence)
+    return state
