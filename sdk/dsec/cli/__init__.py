@@ -1,0 +1,76 @@
+"""The `dsec` command. A command's module is imported only when that command runs."""
+
+import importlib
+import os
+import signal
+import sys
+
+import click
+
+from dsec_schemas.errors import Error
+
+COMMANDS = {
+    "up": ("cluster", "Start a local cluster."),
+    "down": ("cluster", "Stop the local cluster and all its sandboxes."),
+    "status": ("cluster", "Show the local cluster's services."),
+    "env": ("cluster", "Print the variables that point a client at the cluster."),
+    "doctor": ("cluster", "Check that this host can run a node."),
+    "image": ("image", "Add and manage images and layers."),
+    "run": ("commands", "Run a command in a new sandbox, then stop it."),
+    "create": ("sandboxes", "Create sandboxes and print their ids."),
+    "exec": ("commands", "Run a command in a sandbox."),
+    "shell": ("commands", "Open an interactive shell in a sandbox."),
+    "cp": ("copy", "Copy files to or from a sandbox."),
+    "ps": ("sandboxes", "List sandboxes."),
+    "stop": ("sandboxes", "Stop sandboxes."),
+    "events": ("events", "Print the event log."),
+}
+"""Each command's module, and its line in `dsec --help`."""
+
+FAILED = 125
+"""The exit code when dsec itself fails, which sets it apart from a sandboxed command's usual codes."""
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        members = vars(importlib.import_module(f"dsec.cli.{COMMANDS[cmd_name][0]}")).values()
+        return next(item for item in members if isinstance(item, click.Command) and item.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dsec-platform", prog_name="dsec")
+def dsec() -> None:
+    """Sandboxes for agentic RL training and evaluation.
+
+    Commands use the cluster at DSEC_URL with DSEC_TOKEN if those are set, else the one in DSEC_HOME.
+    """
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    """Unwind, so that whatever the command made is stopped on the way out."""
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    try:
+        dsec(prog_name="dsec")
+    except (Error, OSError) as error:
+        cause = (
+            f"{os.fsdecode(error.filename)}: {error.strerror}"
+            if isinstance(error, OSError) and error.filename
+            else error
+        )
+        click.echo(f"dsec: {cause}", err=True)
+        sys.exit(FAILED)

@@ -1,0 +1,3 @@
+from dsec.cli import main
+
+main()

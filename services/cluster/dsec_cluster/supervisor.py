@@ -1,0 +1,235 @@
+"""The process that holds a home and keeps its services running. It stays small: no pydantic, no asyncio.
+
+It tells whoever started it `READY`, or the reason why not, on its standard output.
+"""
+
+import contextlib
+import os
+import resource
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsec_cluster import ClusterError, cgroups, programs
+from dsec_cluster.state import Service, State, become_supervisor, open_private
+from dsec_cluster.teardown import reap, teardown
+from dsec_common import linux
+
+READY = "ready"
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+START_TIMEOUT = 120
+STEADY = 10
+"""A service that has run for this many seconds is no longer one that keeps dying."""
+MAX_LOG = 32 * 2**20
+MS_SLAVE = 0x80000
+
+
+def back_off(deaths: int) -> float:
+    """Seconds before a restart, after this many deaths in a row."""
+    return 0 if deaths <= 1 else min(0.05 * 2.0 ** min(deaths - 1, 10), 5)
+
+
+def note(text: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not end the supervisor
+        os.write(2, os.fsencode(f"{time.strftime('%F %T')} {text}\n"))
+
+
+@dataclass
+class Child:
+    service: Service
+    process: subprocess.Popen[bytes] | None = None
+    ready_fd: int | None = None
+    started: float = 0
+    due: float = 0
+    """When to start it, while it is not running."""
+    deaths: int = 0
+    log_start: int = 0
+
+
+class Supervisor:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.children = [Child(service) for service in state.services]
+        self.serving = False
+        self.stopping = False
+        self.wake, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "stopping", True))
+
+    def start(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT
+        while waiting := [child for child in self.children if not child.service.ready]:
+            if self.stopping:
+                raise ClusterError("stopped while starting")
+            if time.monotonic() > deadline:
+                raise self._failure(waiting[0], f"was not ready after {START_TIMEOUT} s")
+            self._step()
+        self.serving = True
+
+    def serve(self) -> None:
+        while not self.stopping:
+            self._step()
+
+    def _step(self) -> None:
+        """Start what is due, wait for something to happen, and record it."""
+        bus = self.children[0]
+        before = repr(self.state.services)
+        pause = 10.0 if bus.service.ready else 0.005
+        for child in self.children:
+            if not child.process and (child is bus or bus.service.ready):
+                if child.due <= time.monotonic():
+                    self._spawn(child)
+                    pause = 0
+                else:
+                    pause = min(pause, child.due - time.monotonic())
+        pipes = {child.ready_fd: child for child in self.children if child.ready_fd is not None}
+        for fd in select.select([self.wake, *pipes], [], [], max(pause, 0))[0]:
+            data = os.read(fd, 4096)
+            if fd in pipes:
+                pipes[fd].service.ready = bool(data)
+                self._close_pipe(pipes[fd])
+        for pid, code in reap():
+            for child in self.children:
+                if child.process and child.process.pid == pid:
+                    child.process.returncode = code
+                    self._ended(child, f"was killed by signal {-code}" if code < 0 else f"exited with {code}")
+        if bus.process and not bus.service.ready:
+            bus.service.ready = self._bus_answers()
+        try:
+            if repr(self.state.services) != before:
+                self.state.save()
+            self._rotate_logs()
+        except OSError as error:
+            note(f"cannot write to the home: {error}")
+
+    def _spawn(self, child: Child) -> None:
+        service = child.service
+        procs = Path(self.state.cgroups[cgroups.UNIFIED], cgroups.SERVICES, "cgroup.procs")
+        env = programs.environment(self.state, service.node)
+        child.started = time.monotonic()
+        try:
+            with contextlib.ExitStack() as stack:
+                log = stack.enter_context(
+                    open(open_private(self.state.log(service.label), os.O_WRONLY | os.O_APPEND), "ab")
+                )
+                child.log_start = log.tell()
+                inherited = []
+                if service.name != programs.NATS:
+                    child.ready_fd, ready = os.pipe()
+                    stack.callback(os.close, ready)
+                    env["DSEC_READY_FD"] = str(ready)
+                    inherited.append(ready)
+                child.process = subprocess.Popen(
+                    programs.command(self.state, service),
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=inherited,
+                    start_new_session=True,
+                    preexec_fn=lambda: procs.write_text("0"),
+                )
+        except (OSError, subprocess.SubprocessError) as error:
+            self._ended(child, f"could not be started ({error})")
+        else:
+            service.pid = child.process.pid
+            service.restarts += self.serving
+            note(f"started {service.label}, pid {service.pid}")
+
+    def _ended(self, child: Child, how: str) -> None:
+        """Only the service itself is replaced: what it started, such as keepers, lives on."""
+        self._close_pipe(child)
+        child.process, child.service.pid, child.service.ready = None, None, False
+        if not self.serving:
+            raise self._failure(child, how)
+        child.deaths = 1 if time.monotonic() - child.started > STEADY else child.deaths + 1
+        child.due = time.monotonic() + back_off(child.deaths)
+        note(f"{child.service.label} {how}; restarting in {back_off(child.deaths):.1f} s")
+
+    def _close_pipe(self, child: Child) -> None:
+        if child.ready_fd is not None:
+            os.close(child.ready_fd)
+            child.ready_fd = None
+
+    def _failure(self, child: Child, how: str) -> ClusterError:
+        path = self.state.log(child.service.label)
+        lines = path.read_bytes()[child.log_start :].decode(errors="replace").splitlines()[-12:]
+        return ClusterError("\n  ".join([f"{child.service.label} {how}. The end of {path}:", *lines]))
+
+    def _bus_answers(self) -> bool:
+        """nats-server greets a client, by its name, once JetStream has recovered."""
+        try:
+            with socket.socket() as probe:
+                probe.settimeout(1)
+                probe.connect(("127.0.0.1", self.state.port))
+                return cgroups.name(self.state.home).encode() in probe.recv(4096)
+        except OSError:
+            return False
+
+    def _rotate_logs(self) -> None:
+        """Copy and truncate, because a service's children hold its log open too."""
+        for label in ("supervisor", *(service.label for service in self.state.services)):
+            path = self.state.log(label)
+            if path.exists() and path.stat().st_size > MAX_LOG:
+                older = open_private(path.with_suffix(".log.1"), os.O_WRONLY | os.O_TRUNC)
+                with path.open("r+b") as log, open(older, "wb") as copy:
+                    shutil.copyfileobj(log, copy)
+                    log.truncate(0)
+
+
+def _isolate() -> None:
+    linux.unshare(linux.CLONE_NEWNS)
+    # No mount of ours reaches the host, while the host can still mount a store or unmount a disk.
+    linux.mount("none", "/", flags=linux.MS_REC | MS_SLAVE)
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _report(text: str) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(1, os.fsencode(text))
+    os.dup2(2, 1)
+
+
+def supervise(home: Path) -> None:
+    become_supervisor(home)
+    state = State.load(home)
+    if not state:
+        raise ClusterError(f"{home} has not been prepared; use `dsec up`")
+    state.services = programs.services(state)
+    supervisor = Supervisor(state)
+    _isolate()
+    state.cgroups = cgroups.plan(home)
+    state.save()
+    try:
+        cgroups.create(state.cgroups)
+        supervisor.start()
+    except BaseException:
+        try:
+            teardown(state)
+        except ClusterError as error:
+            note(str(error))
+        raise
+    try:
+        _report(READY)
+        supervisor.serve()
+    finally:
+        note("stopping")
+        teardown(state)
+
+
+if __name__ == "__main__":
+    try:
+        supervise(Path(os.environ["DSEC_HOME"]))
+    except (ClusterError, OSError) as problem:
+        _report(str(problem))
+        sys.exit(1)

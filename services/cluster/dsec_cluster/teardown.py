@@ -1,0 +1,123 @@
+"""Clearing a cluster away: its processes, mounts, loop devices, cgroups and run directory.
+
+It works from the saved state alone and may be repeated, so it serves after any crash.
+"""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from dsec_cluster import ClusterError, cgroups, mounts, programs
+from dsec_cluster.state import Service, State
+from dsec_common import linux
+
+GRACE = 10
+"""Seconds that a service has to end by itself."""
+PATIENCE = 120
+"""Seconds that the kernel has to end thousands of sandboxes."""
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and exit code of each child that has ended."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def _wait(done: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while True:
+        finished = done()
+        list(reap())  # a pid namespace cannot end while an orphan of it is our zombie
+        if finished or time.monotonic() > deadline:
+            return finished
+        time.sleep(0.005)
+
+
+def _terminate(services: list[Service], cgroup: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        pidfds = []
+        for pid in (service.pid for service in services if service.pid):
+            with contextlib.suppress(ProcessLookupError):
+                pidfd = os.pidfd_open(pid)
+                stack.callback(os.close, pidfd)
+                if pid in cgroups.members(cgroup):  # else the number has passed to a stranger
+                    signal.pidfd_send_signal(pidfd, signal.SIGTERM)
+                    pidfds.append(pidfd)
+        _wait(lambda: len(select.select(pidfds, [], [], 0)[0]) == len(pidfds), GRACE)
+
+
+def _end_processes(state: State, top: Path) -> None:
+    for last in (False, True):
+        turn = [service for service in state.services if (service.name == programs.NATS) == last]
+        _terminate(turn, top / cgroups.SERVICES)
+    cgroups.kill(top)
+    if not _wait(lambda: not cgroups.populated(top), PATIENCE):
+        raise ClusterError(f"processes in {top} are stuck in the kernel; run `dsec down` again later")
+
+
+def _unmount(directory: Path) -> None:
+    def left() -> list[Path]:
+        return [mount.point for mount in mounts.table() if mount.point.is_relative_to(directory)]
+
+    for point in reversed(left()):
+        with contextlib.suppress(OSError):  # it may have gone with its parent
+            linux.umount(str(point), linux.MNT_DETACH)
+    if stuck := left():
+        raise ClusterError(f"cannot unmount {stuck[0]}")
+
+
+def _sweep(state: State) -> list[str]:
+    """Have each node release what outlives its processes. Returns what went wrong."""
+    sweeps = {
+        node: subprocess.Popen(
+            programs.python("dsec_nodeagent.sweep"),
+            env=programs.environment(state, node),
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
+        for node in state.nodes
+    }
+    problems = []
+    for node, sweep in sweeps.items():
+        complaint = sweep.communicate()[1].decode(errors="replace").strip()
+        if sweep.returncode:
+            problems.append(f"sweeping node {node} failed: {complaint}")
+    return problems
+
+
+def _removed(top: Path) -> bool:
+    try:
+        cgroups.remove(top)
+    except OSError:  # a v1 cgroup stays busy for a moment after its last process
+        return False
+    return True
+
+
+def teardown(state: State) -> None:
+    # A home may be a copy of another, and its record must not end that one's cluster.
+    tops = {
+        key: Path(top) for key, top in state.cgroups.items() if Path(top).name == cgroups.name(state.home)
+    }
+    if tops:
+        _end_processes(state, tops[cgroups.UNIFIED])
+    _unmount(state.run_dir)
+    problems = _sweep(state) if tops else []
+    for top in tops.values():
+        if not _wait(lambda top=top: _removed(top), GRACE):  # type: ignore[misc]
+            raise ClusterError(f"cannot remove the cgroup {top}; run `dsec down` again later")
+    if tops:
+        cgroups.restore(tops[cgroups.UNIFIED].parent)
+    if state.run_dir.exists():
+        shutil.rmtree(state.run_dir)
+    state.cgroups, state.services = {}, []
+    if state.home.exists():
+        state.save()
+    if problems:
+        raise ClusterError("\n".join(problems))
