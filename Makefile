@@ -1,0 +1,61 @@
+# The system's Python, because an ordinary user and root can both run it.
+PYTHON ?= /usr/bin/python3
+BIN := .venv/bin
+EXTRAS := node,dev
+PACKAGES := busybox-static ca-certificates catatonit e2fsprogs erofs-utils fuse3 gcc git libc6-dev \
+	libfuse3-dev libseccomp2 mmdebstrap nats-server pkg-config python3-dev python3-venv
+# For tests and benchmarks alone. A Docker engine that is already installed is never replaced.
+BASELINES := bubblewrap $(if $(wildcard /usr/sbin/dockerd /usr/bin/dockerd),,docker.io)
+
+# Tests and benchmarks kill services and read cgroups, so they run as root, and write nothing to the tree.
+ifneq ($(shell id -u),0)
+AS_ROOT := sudo --preserve-env=CI,DSEC_TEST_DATA PYTHONDONTWRITEBYTECODE=1 \
+	PYTEST_ADDOPTS="-p no:cacheprovider" HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis
+endif
+
+.PHONY: help setup packages baselines demo test bench lint lock
+
+help:
+	@echo "make setup   install system packages, and .venv from requirements.lock"
+	@echo "make demo    test right and wrong patches to a real project in hundreds of sandboxes"
+	@echo "make test    run the tests          (ARGS='tests/cli -x')"
+	@echo "make bench   run the benchmarks     (ARGS='--quick')"
+	@echo "make lint    run ruff, mypy and import-linter"
+	@echo "make lock    regenerate requirements.lock (ARGS='--upgrade')"
+
+setup: .venv/installed
+
+packages:
+	@bash scripts/apt-install $(PACKAGES)
+
+baselines: | packages
+	@bash scripts/apt-install $(BASELINES)
+
+$(BIN)/pip: | packages
+	$(PYTHON) -m venv .venv
+
+.venv/installed: requirements.lock pyproject.toml | packages $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock -e '.[$(EXTRAS)]'
+	$(BIN)/python -m compileall -q schemas sdk services
+	@touch $@
+	@[ -z "$$SUDO_UID" ] || chown -R --from=0 --reference=. .venv schemas sdk services
+
+demo: setup
+	$(BIN)/python examples/patch_rewards.py $(ARGS)
+
+test: setup baselines
+	$(AS_ROOT) $(BIN)/python -m pytest $(ARGS)
+
+bench: setup baselines
+	$(AS_ROOT) $(BIN)/python -m benchmarks $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
+		--custom-compile-command 'make lock' pyproject.toml -o requirements.lock $(ARGS)
