@@ -99,14 +99,13 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def running(session, up_args=(), env=None, home="home"):
+def temporary(session, up_args=(), env=None, home="home"):
     base = Path(tempfile.mkdtemp(prefix="dsec-test-", dir="/var/tmp"))  # /tmp is often RAM
     cluster = Cluster(base / home, up_args, env)
     failures = session.testsfailed
     clean = False
     try:
         try:
-            cluster.up()
             yield cluster
         finally:
             cluster.down()
@@ -120,7 +119,8 @@ def running(session, up_args=(), env=None, home="home"):
 @pytest.fixture(scope="session")
 def cluster(request):
     """The cluster that most tests share. A test that harms a cluster starts its own."""
-    with running(request.session) as shared:
+    with temporary(request.session) as shared:
+        shared.up()
         yield shared
 
 
@@ -130,10 +130,22 @@ def client(cluster):
 
 
 @pytest.fixture
-def start_cluster(request):
-    """`start_cluster(*up_args, env={}, home="home")` starts a cluster that stops when the test ends."""
+def new_cluster(request):
+    """Like `start_cluster`, but the test starts it."""
     with contextlib.ExitStack() as stack:
-        yield lambda *up_args, **options: stack.enter_context(running(request.session, up_args, **options))
+        yield lambda *args, **options: stack.enter_context(temporary(request.session, args, **options))
+
+
+@pytest.fixture
+def start_cluster(new_cluster):
+    """`start_cluster(*up_args, env={}, home="home")` starts a cluster that stops when the test ends."""
+
+    def start(*up_args, **options):
+        started = new_cluster(*up_args, **options)
+        started.up()
+        return started
+
+    return start
 
 
 def fail_if_skipped(report):
