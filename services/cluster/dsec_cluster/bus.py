@@ -6,7 +6,7 @@ import secrets
 import socket
 from pathlib import Path
 
-from dsec_cluster import ClusterError, cgroups
+from dsec_cluster import ClusterError
 from dsec_cluster.state import State, write_private
 from dsec_common.settings import SERVICE_USER
 from dsec_schemas import subjects, wire
@@ -50,7 +50,7 @@ def configure(state: State, config: Path) -> str:
         },
     ]
     settings = {
-        "server_name": cgroups.name(state.home),
+        "server_name": state.name,
         "listen": f"127.0.0.1:{state.port}",
         "authorization": {"users": users, "timeout": 10},
     }

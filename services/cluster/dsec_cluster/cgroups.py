@@ -1,7 +1,7 @@
 """The cluster's cgroups, nested under those of the process that starts it.
 
-    <own>/dsec-<hash of home>/sandboxes    in every hierarchy; handed to the nodes, and holds no process
-    <own>/dsec-<hash of home>/services     in the unified one; the services and all that they start
+    <own>/<cluster name>/sandboxes         in every hierarchy; handed to the nodes, and holds no process
+    <own>/<cluster name>/services          in the unified one; the services and all that they start
     <own>/dsec-others                      on a pure v2 host: the processes that were in <own>
 
 A v2 cgroup other than the root cannot both hold processes and hand controllers down. So the processes
@@ -11,7 +11,6 @@ of <own> move one level down, where the same limits bind them, and move back aft
 import contextlib
 import errno
 import os
-import zlib
 from pathlib import Path
 
 from dsec_cluster import ClusterError, mounts
@@ -19,11 +18,6 @@ from dsec_cluster import ClusterError, mounts
 UNIFIED = "unified"
 CONTROLLERS = ("memory", "cpu", "pids")
 SANDBOXES, SERVICES, OTHERS = "sandboxes", "services", "dsec-others"
-
-
-def name(home: Path) -> str:
-    path = os.fsencode(home)
-    return f"dsec-{zlib.crc32(path):08x}{zlib.crc32(path[::-1]):08x}"
 
 
 def own() -> dict[str, Path]:
@@ -50,8 +44,8 @@ def own() -> dict[str, Path]:
     return found
 
 
-def plan(home: Path) -> dict[str, str]:
-    return {key: str(path / name(home)) for key, path in own().items()}
+def plan(name: str) -> dict[str, str]:
+    return {key: str(path / name) for key, path in own().items()}
 
 
 def members(cgroup: Path) -> list[int]:

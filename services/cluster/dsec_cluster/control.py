@@ -4,13 +4,23 @@ import contextlib
 import fcntl
 import os
 import select
+import shutil
 import signal
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from dsec_cluster import ClusterError, cgroups, doctor, programs
-from dsec_cluster.state import Options, State, invoker, make_directory, open_private, supervisor_pid
+from dsec_cluster import ClusterError, doctor, programs
+from dsec_cluster.state import (
+    LOCK_FILE,
+    Options,
+    State,
+    invoker,
+    make_directory,
+    name_of,
+    open_private,
+    supervisor_pid,
+)
 from dsec_cluster.supervisor import READY, STOP_SIGNALS
 from dsec_cluster.teardown import teardown
 
@@ -40,12 +50,11 @@ def _launch(home: Path, options: Options) -> subprocess.Popen[bytes]:
 
     _clear(home)
     previous = State.load(home)
-    state = State(home, bus.free_port(previous.port if previous else None), options, cgroups.plan(home))
-    if Path(state.cgroups[cgroups.UNIFIED]).exists():  # the home was deleted under a running cluster
-        teardown(state)
-    state.cgroups = {}
+    os.close(open_private(home / LOCK_FILE, os.O_RDONLY))
+    state = State(home, name_of(home), bus.free_port(previous.port if previous else None), options)
     state.save()
     make_directory(home / "logs")
+    shutil.rmtree(state.run_dir, ignore_errors=True)  # a copied home brings one along
     for node in state.nodes:
         (state.run_dir / node).mkdir(0o700, parents=True)
     state.run_dir.chmod(0o700)

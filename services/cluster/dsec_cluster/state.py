@@ -42,6 +42,7 @@ class Service:
 @dataclass
 class State:
     home: Path
+    name: str
     port: int
     options: Options
     cgroups: dict[str, str] = field(default_factory=dict)
@@ -60,13 +61,19 @@ class State:
     def run_dir(self) -> Path:
         return self.home / "run"
 
+    @property
+    def at_home(self) -> bool:
+        """False once the home has been deleted, moved or copied."""
+        return name_of(self.home) == self.name
+
     def log(self, label: str) -> Path:
         return self.home / "logs" / f"{label}.log"
 
     def save(self) -> None:
         record = {"v": FORMAT, **dataclasses.asdict(self)}
         del record["home"]
-        write_private(self.home / STATE_FILE, json.dumps(record, indent=1))
+        if self.at_home:
+            write_private(self.home / STATE_FILE, json.dumps(record, indent=1))
 
     @classmethod
     def load(cls, home: Path) -> "State | None":
@@ -76,11 +83,22 @@ class State:
             if record["v"] != FORMAT:
                 raise ValueError(f"it has format {record['v']}, and this version reads {FORMAT}")
             services = [Service(**service) for service in record["services"]]
-            return cls(home, record["port"], Options(**record["options"]), record["cgroups"], services)
+            options = Options(**record["options"])
+            state = cls(home, record["name"], record["port"], options, record["cgroups"], services)
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError) as error:
             raise ClusterError(f"cannot read {path} ({error}); delete it and try again") from None
+        return state if state.at_home else None  # a copy of a home has no power over the original's cluster
+
+
+def name_of(home: Path) -> str:
+    """The cluster's name, from its lock file's inode: no other file gets that while the supervisor lives."""
+    try:
+        lock = (home / LOCK_FILE).stat()
+    except FileNotFoundError:
+        return ""
+    return f"dsec-{lock.st_dev:x}-{lock.st_ino:x}"
 
 
 def invoker() -> tuple[int, int]:

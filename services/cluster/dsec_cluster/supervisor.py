@@ -75,14 +75,15 @@ class Supervisor:
         self.serving = True
 
     def serve(self) -> None:
-        while not self.stopping:
+        """Until told to stop, or until the home is deleted, since nobody could then tell us to."""
+        while not self.stopping and self.state.at_home:
             self._step()
 
     def _step(self) -> None:
         """Start what is due, wait for something to happen, and record it."""
         bus = self.children[0]
         before = repr(self.state.services)
-        pause = 10.0 if bus.service.ready else 0.005
+        pause = 2.0 if bus.service.ready else 0.005
         for child in self.children:
             if not child.process and (child is bus or bus.service.ready):
                 if child.due <= time.monotonic():
@@ -170,7 +171,7 @@ class Supervisor:
             with socket.socket() as probe:
                 probe.settimeout(1)
                 probe.connect(("127.0.0.1", self.state.port))
-                return cgroups.name(self.state.home).encode() in probe.recv(4096)
+                return self.state.name.encode() in probe.recv(4096)
         except OSError:
             return False
 
@@ -208,7 +209,7 @@ def supervise(home: Path) -> None:
     state.services = programs.services(state)
     supervisor = Supervisor(state)
     _isolate()
-    state.cgroups = cgroups.plan(home)
+    state.cgroups = cgroups.plan(state.name)
     state.save()
     try:
         cgroups.create(state.cgroups)

@@ -4,6 +4,7 @@ It works from the saved state alone and may be repeated, so it serves after any 
 """
 
 import contextlib
+import functools
 import os
 import select
 import shutil
@@ -101,23 +102,19 @@ def _removed(top: Path) -> bool:
 
 
 def teardown(state: State) -> None:
-    # A home may be a copy of another, and its record must not end that one's cluster.
-    tops = {
-        key: Path(top) for key, top in state.cgroups.items() if Path(top).name == cgroups.name(state.home)
-    }
+    tops = {key: Path(top) for key, top in state.cgroups.items()}
     if tops:
         _end_processes(state, tops[cgroups.UNIFIED])
     _unmount(state.run_dir)
     problems = _sweep(state) if tops else []
     for top in tops.values():
-        if not _wait(lambda top=top: _removed(top), GRACE):  # type: ignore[misc]
+        if not _wait(functools.partial(_removed, top), GRACE):
             raise ClusterError(f"cannot remove the cgroup {top}; run `dsec down` again later")
     if tops:
         cgroups.restore(tops[cgroups.UNIFIED].parent)
-    if state.run_dir.exists():
+    if state.at_home and state.run_dir.exists():
         shutil.rmtree(state.run_dir)
     state.cgroups, state.services = {}, []
-    if state.home.exists():
-        state.save()
+    state.save()
     if problems:
         raise ClusterError("\n".join(problems))
