@@ -3,6 +3,8 @@
 The class tells the caller what to do; the message names the step, the cause and the remedy.
 """
 
+import errno
+
 
 class Error(Exception):
     """The base of every error that dsec raises."""
@@ -46,6 +48,17 @@ class Superseded(Error):
 
 class TrajectoryDiverged(Error):
     """A replayed call differs from the recorded one."""
+
+
+def of_errno(number: int) -> type[Error]:
+    """The class for a file call or a connection that the kernel refused."""
+    if number in (errno.ENOENT, errno.ENOTDIR):
+        return FileNotFound
+    if number in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return PermissionDenied
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
+        return QuotaExceeded
+    return NotFound if number == errno.ECONNREFUSED else InvalidRequest
 
 
 BY_KIND: dict[str, type[Error]] = {

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, TypeAdapter
 
@@ -66,6 +66,10 @@ class Rejected(Event):
 class About(Event):
     ids: list[str]
 
+    def answer(self, kind: type["R"], ids: list[str], **fields: Any) -> "R":
+        """The node's report on this order."""
+        return kind(project=self.project, batch=self.batch, node=self.node, ids=ids, **fields)
+
 
 class Assigned(About):
     """Orders `node` to start them."""
@@ -84,7 +88,7 @@ class Stopping(About):
 
 
 class Closed(About):
-    """Lifecycle has ended them: they never reached a node, or it is gone. If it returns, this orders it to stop them."""
+    """Lifecycle has ended them: they never reached a node, or it is gone. If it returns, it must stop them."""
 
     type: Literal["closed"] = "closed"
     ending: Ending
@@ -93,6 +97,9 @@ class Closed(About):
 
 class Report(About):
     writer: ClassVar[str] = "node"
+
+
+R = TypeVar("R", bound=Report)
 
 
 class Refused(Report):
@@ -132,14 +139,10 @@ def parse(payload: bytes) -> AnyEvent:
     return _adapter().validate_json(payload)
 
 
-def batch_of(sandbox_id: str) -> str:
-    return sandbox_id.partition("-")[0]
-
-
 class ReadEvents(Message):
-    """`lifecycle.events`: the project's events after a sequence number, or from now if that is None."""
+    """`lifecycle.events`: the project's events after a sequence number, or from now if that is -1."""
 
-    after: int | None = Field(0, ge=0)
+    after: int = Field(0, ge=-1)
     sandbox: Name | None = None
     follow: bool = False
     """Wait a while if there is nothing new."""

@@ -26,8 +26,8 @@ class Heartbeat(Message):
     sandboxes: int
     room: int
     """How many more it would take now."""
-    full: str | None = None
-    """Why `room` is 0."""
+    nearest_limit: str
+    """What sets `room`."""
     seen: dict[str, int] = {}
     """For each placer, the last ticket that these counts include."""
 

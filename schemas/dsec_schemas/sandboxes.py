@@ -3,7 +3,7 @@
 import hashlib
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from dsec_schemas.fields import GIB, KIB, MIB, Environment, Name, PathText, Size, Text
 from dsec_schemas.images import MAX_LAYERS, Reference
@@ -22,9 +22,17 @@ Phase = Literal["queued", "starting", "running", "stopping", "ended"]
 Ending = Literal["stopped", "idle", "failed", "lost"]
 """`failed`: it never started. `lost`: the platform lost it."""
 
-Labels = Annotated[dict[Annotated[str, Field(max_length=128)], Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
+Labels = Annotated[
+    dict[Annotated[str, Field(max_length=128)], Annotated[str, Field(max_length=1024)]], Field(max_length=64)
+]
 User = Annotated[Text, Field(min_length=1, max_length=128, coerce_numbers_to_str=True)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
+
+
+def _loopback_only(rules: list[str]) -> list[str]:
+    if rules:
+        raise ValueError("this version has no network rules: a sandbox reaches only its own loopback")
+    return rules
 
 
 class Limits(Model):
@@ -41,16 +49,20 @@ class Spec(Limits):
     layers: list[Reference] = Field([], max_length=MAX_LAYERS)
     backend: Backend = "container"
     qos: Qos = "normal"
+    network: Annotated[list[str], AfterValidator(_loopback_only)] = []
     env: Environment = {}
     user: User | None = None
     cwd: PathText | None = None
     login: bool = False
     entrypoint: bool = False
     labels: Labels = {}
-    node_labels: Labels = {}
+    node_labels: Annotated[dict[Name, Name], Field(max_length=8)] = {}
     idle_timeout: Seconds = 1800
     job: Name | None = None
     key: Annotated[str, Field(min_length=1, max_length=512)] | None = None
+
+    def limits(self) -> Limits:
+        return Limits(cpu=self.cpu, memory=self.memory, disk=self.disk, pids=self.pids)
 
 
 class Create(Message, Spec):
@@ -66,8 +78,8 @@ class Create(Message, Spec):
     def _check(self) -> Self:
         if self.key is not None and self.count > 1:
             raise ValueError("a key names one sandbox, so count must be 1")
-        if self.env and len(self.model_dump_json(include={"env"})) > MAX_SPEC:
-            raise ValueError(f"env is larger than {MAX_SPEC:,} bytes; put large values in a file")
+        if len(self.model_dump_json()) > MAX_SPEC:
+            raise ValueError(f"a create request has at most {MAX_SPEC:,} bytes; put large values in a file")
         return self
 
     def spec(self) -> Spec:

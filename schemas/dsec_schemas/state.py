@@ -47,6 +47,11 @@ class Sandbox:
     ending: Ending | None = None
     problem: Problem | None = None
 
+    @property
+    def settled(self) -> bool:
+        """Whether its create request has an outcome."""
+        return self.started_at is not None or self.phase == "ended"
+
 
 @dataclass
 class State:
@@ -122,8 +127,14 @@ class State:
             sandbox.phase, sandbox.ended_at, sandbox.ending, sandbox.problem = "ended", at, ending, problem
             sandbox.batch.live -= 1
 
-    def forget(self, batch: Batch) -> None:
-        """Drop the records of a batch whose sandboxes have all ended."""
+    def forget(self, batch: Batch | events.Rejected) -> None:
+        """Drop the record of a rejected request, or of a batch whose sandboxes have all ended."""
+        if isinstance(batch, events.Rejected):
+            if self.requests.get((batch.project, batch.request)) is batch:
+                del self.requests[batch.project, batch.request]
+            return
+        if self.batches.get(batch.id) is not batch:
+            return
         del self.batches[batch.id]
         for sandbox in batch.sandboxes:
             del self.sandboxes[sandbox.id]

@@ -67,7 +67,12 @@ def project_of(subject: str) -> str:
 def client_rights(project: str) -> dict[str, list[str]]:
     """Where a project's credential may publish and subscribe."""
     return {
-        "publish": [create(project), lifecycle(project, "*"), images(project, ">"), sandbox(project, "*", "*")],
+        "publish": [
+            create(project),
+            lifecycle(project, "*"),
+            images(project, ">"),
+            sandbox(project, "*", "*"),
+        ],
         "subscribe": [f"{inbox(project)}.>"],
     }
 

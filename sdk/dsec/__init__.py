@@ -1,0 +1,59 @@
+"""Sandboxes for agentic RL training and evaluation.
+
+with dsec.Client() as client, client.create("python") as sandbox:
+    print(sandbox.run("python -V").stdout)
+"""
+
+import importlib
+
+from dsec_schemas.errors import (
+    Error as Error,
+    FileNotFound as FileNotFound,
+    InfrastructureError as InfrastructureError,
+    InvalidRequest as InvalidRequest,
+    KeyInUse as KeyInUse,
+    NotFound as NotFound,
+    PermissionDenied as PermissionDenied,
+    QuotaExceeded as QuotaExceeded,
+    SandboxLost as SandboxLost,
+    Superseded as Superseded,
+    TrajectoryDiverged as TrajectoryDiverged,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dsec.client import AsyncClient as AsyncClient, Client as Client
+    from dsec.files import Entry as Entry
+    from dsec.forward import AsyncForward as AsyncForward, Forward as Forward
+    from dsec.process import (
+        AsyncProcess as AsyncProcess,
+        AsyncShell as AsyncShell,
+        Chunk as Chunk,
+        Process as Process,
+        Shell as Shell,
+    )
+    from dsec.result import Result as Result
+    from dsec.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
+    from dsec_schemas.sandboxes import Info as Info
+
+_LAZY = {
+    "dsec.client": "Client AsyncClient",
+    "dsec.files": "Entry",
+    "dsec.forward": "Forward AsyncForward",
+    "dsec.process": "Process AsyncProcess Shell AsyncShell Chunk",
+    "dsec.result": "Result",
+    "dsec.sandbox": "Sandbox AsyncSandbox",
+    "dsec_schemas.sandboxes": "Info",
+}
+"""Imported on first use, so that `import dsec` and the CLI's help are instant."""
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _LAZY.items():
+        if name in names.split():
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'dsec' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *" ".join(_LAZY.values()).split()]

@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from queue import SimpleQueue
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, get_args
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, cast, get_args
 
 import uvloop
 
@@ -71,6 +71,16 @@ class Blocking(Generic[A]):
 
     def __repr__(self) -> str:
         return repr(self.aio).replace("Async", "", 1)
+
+
+class Forwarded(Generic[T]):
+    """An attribute of a twin that is its async object's."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, twin: Blocking[Any] | None, owner: type) -> T:
+        return cast(T, _twin(getattr(twin.aio, self._name)) if twin else self)
 
 
 def _twin(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """A service's connection to NATS, and request and reply over it."""
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -49,7 +48,7 @@ async def ask(bus: Client, subject: str, request: wire.Model, reply: type[M], ti
     """One request. Raises the error in the reply, or `Unanswered`."""
     try:
         message = await bus.request(subject, wire.encode(request), timeout)
-    except (nats.errors.Error, asyncio.TimeoutError) as error:
+    except (TimeoutError, nats.errors.Error) as error:
         raise Unanswered(f"no answer on {subject}: {error}") from None
     return wire.decode_reply(reply, message.data)[0]
 
@@ -68,12 +67,14 @@ async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[R
         await bus.publish(message.reply, payload)
 
 
-async def serve(
-    bus: Client, subject: str, handler: Callable[[Msg], Awaitable[Reply]], queue: str = ""
-) -> Subscription:
-    """Answer requests on `subject`, each in a task of its own."""
+def answering(bus: Client, handler: Callable[[Msg], Awaitable[Reply]]) -> Callable[[Msg], Awaitable[None]]:
+    """A subscription's callback that answers each request in a task of its own."""
 
     async def receive(message: Msg) -> None:
         background(answer(bus, message, handler))
 
-    return await bus.subscribe(subject, queue=queue, cb=receive)
+    return receive
+
+
+async def serve(bus: Client, subject: str, handler: Callable[[Msg], Awaitable[Reply]], queue: str = "") -> Subscription:
+    return await bus.subscribe(subject, queue=queue, cb=answering(bus, handler))

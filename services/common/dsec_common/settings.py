@@ -16,6 +16,7 @@ class Settings(BaseSettings):
     store: str
     """The layer store: a directory or a URL."""
     node: str = "n0"
+    node_labels: dict[str, str] = {}
     cgroups: dict[str, Path] = {}
     """The cluster's own empty cgroup in each hierarchy. "unified" is the v2 one and is always there;
     "memory", "cpu" and "pids" are there if the host has them on v1, and are otherwise enabled in "unified"."""

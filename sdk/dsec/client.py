@@ -1,0 +1,195 @@
+"""The way in: creating and finding sandboxes."""
+
+import asyncio
+import builtins
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+from dsec.blocking import Blocking, Forwarded, blocking, blocking_as, iterating, wait
+from dsec.channel import Channel
+from dsec.connection import Connection
+from dsec.images import AsyncImages, Images
+from dsec.opening import opening
+from dsec.sandbox import AsyncSandbox, Sandbox
+from dsec.submission import Submission
+from dsec_schemas import wire
+from dsec_schemas.errors import Error
+from dsec_schemas.events import EventPage, ReadEvents
+from dsec_schemas.fields import new_id
+from dsec_schemas.sandboxes import Backend, Create, Get, Info, List, Listing, Qos
+
+
+class CreateOptions(TypedDict, total=False):
+    """See `dsec_schemas.sandboxes.Spec` for the defaults."""
+
+    layers: Sequence[str] | None
+    backend: Backend
+    cpu: float
+    memory: int | str
+    disk: int | str
+    pids: int
+    qos: Qos
+    network: Sequence[str] | None
+    env: Mapping[str, str] | None
+    user: str | None
+    cwd: str | None
+    login: bool
+    entrypoint: bool
+    labels: Mapping[str, str] | None
+    node_labels: Mapping[str, str] | None
+    idle_timeout: float
+    job: str | None
+    key: str | None
+    timeout: float
+    """How long the request may queue."""
+    on_wait: Callable[[str], object] | None
+    """Told, every few seconds, what the request is waiting for."""
+
+
+class AsyncClient:
+    """Uses `url` and `token`, else `DSEC_URL` and `DSEC_TOKEN`, else the cluster in `DSEC_HOME`."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._connection = Connection(url, token)
+        self.images = AsyncImages(self._connection)
+
+    def __repr__(self) -> str:
+        return f"AsyncClient(project={self._connection.project!r})"
+
+    @opening
+    async def create(self, image: str = "python", **options: Unpack[CreateOptions]) -> AsyncSandbox:
+        """A running sandbox."""
+        (sandbox,) = [item async for item in self.create_each(1, image, **options)]
+        assert isinstance(sandbox, AsyncSandbox)
+        return sandbox
+
+    async def create_many(
+        self,
+        count: int,
+        image: str = "python",
+        *,
+        return_exceptions: bool = False,
+        **options: Unpack[CreateOptions],
+    ) -> builtins.list[Any]:
+        """`count` sandboxes from one request. If one fails all are stopped, unless errors are to be returned."""
+        made: builtins.list[AsyncSandbox | Error] = []
+        try:
+            async for item in self.create_each(count, image, return_exceptions=return_exceptions, **options):
+                made.append(item)
+        except BaseException:
+            stops = [item.stop() for item in made if isinstance(item, AsyncSandbox) and not item.key]
+            await asyncio.gather(*stops, return_exceptions=True)
+            raise
+        return made
+
+    async def create_each(
+        self,
+        count: int,
+        image: str = "python",
+        *,
+        return_exceptions: bool = False,
+        **options: Unpack[CreateOptions],
+    ) -> AsyncGenerator[AsyncSandbox | Error, None]:
+        """Like `create_many`, but gives each sandbox as it starts. Leaving early cancels the rest.
+
+        With `key`, the sandboxes of a batch get the keys `<key>/0`, `<key>/1` and so on.
+        """
+        if count == 0:
+            return
+        on_wait = options.pop("on_wait", None)
+        fields = {name: value for name, value in options.items() if value is not None} | {"image": image}
+        if (key := options.get("key")) is None or count == 1:
+            requests = [wire.build(Create, id=new_id(), count=count, **fields)]
+        else:
+            wire.build(Create, count=count, image=image)
+            requests = [wire.build(Create, id=new_id(), **fields | {"key": f"{key}/{n}"}) for n in range(count)]
+        submissions = [Submission(self._connection, request, on_wait) for request in requests]
+        try:
+            for submission in submissions:
+                while not submission.finished:
+                    for item in await submission.next_page():
+                        if isinstance(item, Error) and not return_exceptions:
+                            raise item
+                        submission.handed_over += 1
+                        yield item
+        finally:
+            if unfinished := [submission.cancel() for submission in submissions if not submission.finished]:
+                await asyncio.gather(*unfinished)
+
+    async def attach(self, sandbox_id: str) -> AsyncSandbox:
+        """A handle on a sandbox that has not ended."""
+        info = await Channel(self._connection, wire.build(Get, id=sandbox_id).id).require_alive()
+        return AsyncSandbox(self._connection, info.id, info.key)
+
+    async def info(self, sandbox_id: str) -> Info:
+        """Of any sandbox, up to an hour after its end."""
+        return await self._connection.lifecycle("get", wire.build(Get, id=sandbox_id), Info)
+
+    async def list_info(
+        self, *, job: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> builtins.list[Info]:
+        """The sandboxes that have not ended, oldest first."""
+        request, items = wire.build(List, job=job, labels=labels or {}), []
+        while True:
+            page = await self._connection.lifecycle("list", request, Listing)
+            items += page.items
+            if not page.next:
+                return items
+            request.after = page.next
+
+    async def list(
+        self, *, job: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> builtins.list[AsyncSandbox]:
+        """Handles on the sandboxes that have not ended, oldest first."""
+        return [
+            AsyncSandbox(self._connection, info.id, info.key) for info in await self.list_info(job=job, labels=labels)
+        ]
+
+    async def events(
+        self, *, after: int | None = 0, sandbox: str | None = None, follow: bool = False
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """The project's event log, after a sequence number, or from now if that is None."""
+        request = wire.build(ReadEvents, after=-1 if after is None else after, sandbox=sandbox, follow=follow)
+        while True:
+            page = await self._connection.lifecycle("events", request, EventPage)
+            for event in page.items:
+                yield event
+            if not (page.more or follow):
+                return
+            request.after = page.next
+
+    async def close(self) -> None:
+        """Stops no sandbox."""
+        await self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        await self._connection.link()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Client(Blocking[AsyncClient]):
+    __doc__ = AsyncClient.__doc__
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        super().__init__(AsyncClient(url, token))
+        wait(self.aio.__aenter__())
+
+    images = Forwarded[Images]()
+    create = blocking_as(Sandbox, AsyncClient.create)
+    create_many = blocking_as(builtins.list[Sandbox], AsyncClient.create_many)
+    create_each = iterating(Sandbox, AsyncClient.create_each)
+    attach = blocking_as(Sandbox, AsyncClient.attach)
+    info = blocking(AsyncClient.info)
+    list_info = blocking(AsyncClient.list_info)
+    list = blocking_as(builtins.list[Sandbox], AsyncClient.list)
+    events = iterating(dict[str, Any], AsyncClient.events)
+    close = blocking(AsyncClient.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,222 @@
+"""A client's connection to the bus: requests that are sent again until they are answered."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import nats.errors
+import tenacity
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from dsec_schemas import subjects, wire
+from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, PermissionDenied
+from dsec_schemas.fields import new_id
+from dsec_schemas.home import ACCESS_FILE, Access, home
+
+M = TypeVar("M", bound=wire.Model)
+
+PATIENCE = 90.0
+"""How long a request is repeated while nothing answers. That outlasts a restart, and a node being declared lost."""
+
+BYTES_IN_FLIGHT = 16 << 20
+"""NATS cuts off whoever falls 64 MiB behind, so a client keeps its share of large requests below that."""
+
+
+class Unanswered(InfrastructureError):
+    """The request may or may not have been carried out. Every request is safe to repeat."""
+
+
+def find_access(url: str | None = None, token: str | None = None) -> Access:
+    url, token = url or os.environ.get("DSEC_URL"), token or os.environ.get("DSEC_TOKEN")
+    if url:
+        if not token:
+            raise InvalidRequest(f"connecting to {url} needs a token: set DSEC_TOKEN (`dsec env` prints it)")
+        return Access(url=url, token=token.strip())
+    path = home() / ACCESS_FILE
+    try:
+        local = wire.decode(Access, path.read_bytes())
+    except PermissionError:
+        raise PermissionDenied(f"{path} is another user's; set DSEC_URL and DSEC_TOKEN from their `dsec env`") from None
+    except OSError:
+        raise InfrastructureError(
+            f"no cluster is running in {home()}; start one with `dsec up`, or set DSEC_URL and DSEC_TOKEN"
+        ) from None
+    return Access(url=local.url, token=(token or local.token).strip())
+
+
+class Link:
+    """One NATS connection, which belongs to one event loop."""
+
+    def __init__(self, access: Access) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.name = new_id()
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.bulk = asyncio.Semaphore(BYTES_IN_FLIGHT // wire.CHUNK)
+        self._access = access
+        self._nats = Client()
+        self._inbox = f"{subjects.inbox(access.project)}.{self.name}."
+        self._numbers = itertools.count()
+        self._waiting: dict[str, asyncio.Future[bytes]] = {}
+        self._last_error: Exception | None = None
+        self.opened = self.loop.create_task(self._open())
+
+    async def _open(self) -> None:
+        access = self._access
+
+        async def note(error: Exception) -> None:
+            self._last_error = error
+
+        try:
+            await self._nats.connect(
+                access.url,
+                user=access.project,
+                password=access.token,
+                allow_reconnect=False,  # so that a wrong address fails at once
+                error_cb=note,
+                reconnected_cb=self._resend_all,
+                reconnect_time_wait=0.05,
+                max_reconnect_attempts=1,
+                pending_size=4 * BYTES_IN_FLIGHT,
+                connect_timeout=10,
+            )
+        except (TimeoutError, nats.errors.Error, OSError, ValueError) as error:
+            if "authorization" in str(error).lower():
+                raise PermissionDenied(f"the cluster at {access.url} does not accept this token") from None
+            cause = self._last_error or error
+            raise InfrastructureError(f"no cluster answers at {access.url} ({cause}); is `dsec up` running?") from None
+        self._nats.options.update(allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=0.1)
+        await self._nats.subscribe(f"{self._inbox}*", cb=self._receive)
+
+    async def _receive(self, message: Msg) -> None:
+        if message.headers and not message.data:
+            self._give_up(message.subject, "nothing listens")
+        elif (reply := self._waiting.get(message.subject)) and not reply.done():
+            reply.set_result(message.data)
+
+    def _give_up(self, inbox: str, cause: str) -> None:
+        if (reply := self._waiting.get(inbox)) and not reply.done():
+            reply.set_exception(Unanswered(cause))
+
+    async def _resend_all(self) -> None:
+        for inbox in self._waiting:
+            self._give_up(inbox, "the connection was lost")
+
+    async def request(self, subject: str, payload: bytes, timeout: float) -> bytes:
+        inbox = f"{self._inbox}{next(self._numbers)}"
+        reply = self._waiting[inbox] = self.loop.create_future()
+        timer = self.loop.call_later(timeout, self._give_up, inbox, "no answer came")
+        try:
+            if not self._nats.is_connected:
+                raise Unanswered(f"the cluster at {self._access.url} is out of reach")
+            await self._nats.publish(subject, payload, inbox)
+            return await reply
+        except nats.errors.Error as error:
+            raise Unanswered(str(error)) from None
+        finally:
+            timer.cancel()
+            del self._waiting[inbox]
+
+    async def close(self) -> None:
+        if self.tasks:
+            await asyncio.wait(self.tasks, timeout=2)
+        await self._resend_all()
+        with contextlib.suppress(Error, nats.errors.Error, OSError):
+            await self.opened
+            await self._nats.close()
+
+
+class Connection:
+    """Connects on first use, and again in a forked process or another event loop."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._access = find_access(url, token)
+        self.project = self._access.project
+        self._links: dict[asyncio.AbstractEventLoop, Link] = {}
+        self._sequence = itertools.count(1)
+        self._closed = False
+
+    async def link(self) -> Link:
+        if self._closed:
+            raise InvalidRequest("the client is closed")
+        loop = asyncio.get_running_loop()
+        if not (link := self._links.get(loop)):
+            self._links = {other: link for other, link in self._links.items() if not other.is_closed()}
+            link = self._links[loop] = Link(self._access)
+        try:
+            link.opened.result() if link.opened.done() else await asyncio.shield(link.opened)
+        except Error:
+            self._links.pop(loop, None)
+            raise
+        return link
+
+    async def operation_id(self) -> str:
+        return f"{(await self.link()).name}-{next(self._sequence)}"
+
+    async def send(
+        self,
+        subject: str,
+        payload: bytes,
+        timeout: float = 10,
+        check: Callable[[], Awaitable[object]] | None = None,
+    ) -> bytes:
+        """The reply's bytes. `check` runs after each silence, and may raise to end the attempts."""
+
+        async def attempt() -> bytes:
+            link = await self.link()
+            if len(payload) < 1 << 16:
+                return await link.request(subject, payload, timeout)
+            async with link.bulk:
+                return await link.request(subject, payload, timeout)
+
+        try:
+            return await attempt()
+        except Unanswered:
+            pass
+        began = time.monotonic()
+        retries = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(Unanswered),
+            wait=tenacity.wait_random_exponential(0.02, 0.5),
+            stop=tenacity.stop_after_delay(PATIENCE),
+            reraise=True,
+        )
+
+        async def again() -> bytes:
+            if check:
+                await check()
+            return await attempt()
+
+        try:
+            return await retries(again)
+        except Unanswered as error:
+            raise InfrastructureError(f"{subject}: {error}, for {time.monotonic() - began:.0f} s") from None
+
+    async def ask(
+        self, subject: str, request: wire.Model, reply: type[M], data: bytes = b"", *, timeout: float = 10
+    ) -> tuple[M, bytes]:
+        return wire.decode_reply(reply, await self.send(subject, wire.encode(request, data), timeout))
+
+    async def lifecycle(self, verb: str, request: wire.Model, reply: type[M]) -> M:
+        return (await self.ask(subjects.lifecycle(self.project, verb), request, reply, timeout=7))[0]
+
+    def later(self, work: Coroutine[Any, Any, object]) -> None:
+        """Tidy up without making the caller wait. If that fails, the platform's own expiry does it."""
+
+        def done(task: asyncio.Task[object]) -> None:
+            tasks.discard(task)
+            if not task.cancelled():
+                task.exception()
+
+        link = self._links.get(asyncio.get_running_loop())
+        tasks = link.tasks if link else set()
+        tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
+    async def close(self) -> None:
+        if link := self._links.get(asyncio.get_running_loop()):
+            await link.close()
+        self._closed = True

@@ -1,0 +1,232 @@
+"""A sandbox's files. Paths are resolved inside it, from its working directory, with its user's rights."""
+
+import asyncio
+import builtins
+import contextlib
+import io
+import os
+import posixpath
+import stat
+from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dsec.blocking import Blocking, blocking, iterating
+from dsec.channel import Channel, Data
+from dsec_schemas import errors, tree, wire
+from dsec_schemas.fields import GIB
+from dsec_schemas.operations import FileCall
+
+Path = str | os.PathLike[str]
+Progress = Callable[[int], object]
+"""Told the number of bytes moved so far."""
+
+MAX_READ, MAX_DOWNLOAD = 2 * GIB, 64 * GIB
+"""Sandboxed code can make a sparse file of any size, so what comes back is capped unless the caller says more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    type: Literal["file", "directory", "symlink", "other"]
+    size: int
+    mode: int
+    """The permission bits."""
+    uid: int
+    gid: int
+    mtime: float
+
+    @property
+    def is_dir(self) -> bool:
+        return self.type == "directory"
+
+
+_TYPES: dict[int, Literal["file", "directory", "symlink"]] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "directory",
+    stat.S_IFLNK: "symlink",
+}
+
+
+def _entries(data: bytes) -> Iterator[Entry]:
+    offset = 0
+    while offset < len(data):
+        mode, uid, gid, mtime, size, length = tree.HEADER.unpack_from(data, offset)
+        offset += tree.HEADER.size + length
+        name = data[offset - length : offset].decode(errors="replace")
+        yield Entry(name, _TYPES.get(stat.S_IFMT(mode), "other"), size, stat.S_IMODE(mode), uid, gid, mtime / 1e9)
+
+
+def _call(kind: str, path: Path, user: str | None, **fields: Any) -> FileCall:
+    return wire.build(
+        FileCall,
+        kind=kind,
+        path=os.fspath(path) if isinstance(path, os.PathLike) else path,
+        user=user,
+        **fields,
+    )
+
+
+@contextlib.contextmanager
+def _local_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, errors.Error):
+            raise
+        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        raise errors.of_errno(error.errno or 0)(f"on this machine: {where}{error.strerror}") from None
+
+
+class AsyncFiles:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    async def _blocks(self, call: FileCall, limit: int | None) -> AsyncGenerator[bytes, None]:
+        """Each block is asked for before the one before it is handed over."""
+        op = await self._channel.operation()
+        with op.owned():
+            block, _ = await op.start(call)
+            while True:
+                if limit is not None and op.offsets[0] > limit:
+                    raise errors.QuotaExceeded(f"{call.path} is larger than {limit:,} bytes; pass a higher `max_size`")
+                if op.exit:
+                    yield block
+                    return
+                following = asyncio.ensure_future(op.read(follow=False))
+                try:
+                    yield block
+                    block, _ = await following
+                finally:
+                    if not following.cancel() and not following.cancelled():
+                        following.exception()
+
+    async def stream(self, path: Path, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
+        """A file of any size, in blocks."""
+        async with contextlib.aclosing(self._blocks(_call("read", path, user), None)) as blocks:
+            async for block in blocks:
+                if block:
+                    yield block
+
+    async def read(self, path: Path, *, user: str | None = None, max_size: int = MAX_READ) -> bytes:
+        return b"".join([block async for block in self._blocks(_call("read", path, user), max_size)])
+
+    async def read_text(self, path: Path, *, user: str | None = None, max_size: int = MAX_READ) -> str:
+        """As UTF-8; undecodable bytes are replaced."""
+        return (await self.read(path, user=user, max_size=max_size)).decode(errors="replace")
+
+    async def write(self, path: Path, data: Data, *, mode: int | None = None, user: str | None = None) -> None:
+        """Makes the directories above it too. Text is written as UTF-8."""
+        await self._channel.run(_call("write", path, user, mode=mode), data)
+
+    async def list(self, path: Path = ".", *, user: str | None = None) -> builtins.list[Entry]:
+        return [*_entries((await self._channel.run(_call("list", path, user))).stdout_bytes)]
+
+    async def stat(self, path: Path, *, user: str | None = None) -> Entry:
+        """Of a link itself, not of its target."""
+        return next(_entries((await self._channel.run(_call("stat", path, user))).stdout_bytes))
+
+    async def exists(self, path: Path, *, user: str | None = None) -> bool:
+        try:
+            await self.stat(path, user=user)
+        except errors.FileNotFound:
+            return False
+        return True
+
+    async def mkdir(self, path: Path, *, mode: int | None = None, user: str | None = None) -> None:
+        """Like `mkdir -p`."""
+        await self._channel.run(_call("mkdir", path, user, mode=mode))
+
+    async def rename(self, path: Path, to: Path, *, user: str | None = None) -> None:
+        await self._channel.run(_call("rename", path, user, to=os.fspath(to)))
+
+    async def remove(self, path: Path, *, recursive: bool = False, user: str | None = None) -> None:
+        await self._channel.run(_call("remove", path, user, recursive=recursive))
+
+    async def upload(
+        self, source: Path, target: Path, *, user: str | None = None, progress: Progress | None = None
+    ) -> None:
+        """Copy a local file or tree to `target`, with its modes, times and links.
+
+        A tree merges into a directory that is there. A file aimed at a directory goes inside it.
+        """
+        call, pieces = _call("upload", target, user), tree.pack(os.fsencode(source))
+
+        def gather() -> bytes:
+            block, size = [], 0
+            with _local_errors():
+                while size < wire.CHUNK - tree.BLOCK and (piece := next(pieces, None)):
+                    block.append(piece)
+                    size += len(piece)
+                if size == tree.BLOCK and (piece := next(pieces, None)):
+                    block.append(piece)
+            return b"".join(block)
+
+        block, sent = await asyncio.to_thread(gather), 0
+        op = await self._channel.operation()
+        with op.owned():
+            await op.start(call, more_input=True, detach=True)
+            while block:
+                sent += len(block)
+                taken, block = await asyncio.gather(op.write(memoryview(block)), asyncio.to_thread(gather))
+                if not taken:
+                    break
+                if progress:
+                    progress(sent)
+            await op.write(memoryview(b""), close=True)
+            await op.collect()
+
+    async def download(
+        self,
+        source: Path,
+        target: Path,
+        *,
+        user: str | None = None,
+        progress: Progress | None = None,
+        max_size: int = MAX_DOWNLOAD,
+    ) -> None:
+        """The reverse of `upload`. Whatever the sandbox holds, nothing is written outside `target`."""
+        call, loop = _call("download", source, user), asyncio.get_running_loop()
+        blocks = self._blocks(call, max_size)
+        buffer, received = io.BytesIO(), 0
+
+        def read(size: int) -> bytes:
+            nonlocal buffer, received
+            data = buffer.read(size)
+            while len(data) < size:
+                if (block := asyncio.run_coroutine_threadsafe(following(), loop).result()) is None:
+                    break
+                buffer, received = io.BytesIO(block), received + len(block)
+                data += buffer.read(size - len(data))
+                if progress:
+                    progress(received)
+            return data
+
+        async def following() -> bytes | None:
+            return None if abandoned else await anext(blocks, None)
+
+        def unpack() -> None:
+            with _local_errors():
+                tree.unpack(read, os.fsencode(target), os.fsencode(posixpath.basename(call.path)))
+            read(1)  # the end of the stream, or the error that took its place
+
+        abandoned = False
+        try:
+            await asyncio.to_thread(unpack)
+        finally:
+            abandoned = True
+
+
+class Files(Blocking[AsyncFiles]):
+    stream = iterating(bytes, AsyncFiles.stream)
+    read = blocking(AsyncFiles.read)
+    read_text = blocking(AsyncFiles.read_text)
+    write = blocking(AsyncFiles.write)
+    list = blocking(AsyncFiles.list)
+    stat = blocking(AsyncFiles.stat)
+    exists = blocking(AsyncFiles.exists)
+    mkdir = blocking(AsyncFiles.mkdir)
+    rename = blocking(AsyncFiles.rename)
+    remove = blocking(AsyncFiles.remove)
+    upload = blocking(AsyncFiles.upload)
+    download = blocking(AsyncFiles.download)

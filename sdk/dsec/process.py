@@ -1,0 +1,134 @@
+"""A command that runs while the caller goes on, and a shell that keeps its state."""
+
+import asyncio
+import contextlib
+import signal as signals
+from collections.abc import AsyncGenerator
+from typing import Any, Literal, NamedTuple, Self
+
+from dsec.blocking import Blocking, Forwarded, blocking, iterating
+from dsec.channel import Channel, Data, Operation, as_bytes
+from dsec.result import Result
+from dsec_schemas import wire
+from dsec_schemas.errors import NotFound
+from dsec_schemas.fields import new_id
+from dsec_schemas.operations import MAX_OUTPUT, Command, Release
+
+
+class Chunk(NamedTuple):
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+class AsyncProcess:
+    def __init__(self, op: Operation) -> None:
+        self._op = op
+
+    def __repr__(self) -> str:
+        return f"AsyncProcess({self.id!r})"
+
+    @property
+    def id(self) -> str:
+        """Give it to `Sandbox.process`, from any client, to attach again."""
+        return self._op.id
+
+    @property
+    def exit_code(self) -> int | None:
+        """Known once `stream` has seen the end."""
+        return self._op.exit.code if self._op.exit else None
+
+    @property
+    def truncated(self) -> bool:
+        """Whether `stream` has had to skip output that was no longer held."""
+        return self._op.truncated
+
+    async def stream(self) -> AsyncGenerator[Chunk, None]:
+        """Output as it comes, from where this handle last stopped, to the end. A slow reader slows the command."""
+        while not self._op.exit:
+            stdout, stderr = await self._op.read(follow=True)
+            if stdout:
+                yield Chunk("stdout", stdout)
+            if stderr:
+                yield Chunk("stderr", stderr)
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        """The result, with the output from its beginning. Raises `TimeoutError` if the command is still running."""
+        async with asyncio.timeout(timeout):
+            return await Operation(self._op.channel, self.id).collect()
+
+    async def write(self, data: Data) -> None:
+        """Send input. Waits while the command is behind in reading it."""
+        if not await self._op.write(as_bytes(data)):
+            raise NotFound(f"the input of process {self.id} is closed")
+
+    async def close_stdin(self) -> None:
+        await self._op.write(as_bytes(b""), close=True)
+
+    async def signal(self, number: int = signals.SIGTERM) -> None:
+        """Signal the command's process group."""
+        await self._op.control(signal=number)
+
+    async def kill(self) -> None:
+        """End the command and everything that it started."""
+        await self.signal(signals.SIGKILL)
+
+    async def resize(self, rows: int, columns: int) -> None:
+        await self._op.control(size=(rows, columns))
+
+
+class Process(Blocking[AsyncProcess]):
+    id = Forwarded[str]()
+    exit_code = Forwarded[int | None]()
+    truncated = Forwarded[bool]()
+    stream = iterating(Chunk, AsyncProcess.stream)
+    wait = blocking(AsyncProcess.wait)
+    write = blocking(AsyncProcess.write)
+    close_stdin = blocking(AsyncProcess.close_stdin)
+    signal = blocking(AsyncProcess.signal)
+    kill = blocking(AsyncProcess.kill)
+    resize = blocking(AsyncProcess.resize)
+
+
+class AsyncShell:
+    """Its directory, variables, functions and options last from one command to the next."""
+
+    def __init__(self, channel: Channel, **settings: Any) -> None:
+        self._channel, self._settings = channel, settings
+        self.id = new_id()
+        wire.build(Command, command="", **settings)
+
+    def __repr__(self) -> str:
+        return f"AsyncShell({self.id!r})"
+
+    async def run(
+        self,
+        command: str,
+        *,
+        timeout: float = 600,
+        max_output: int | str = MAX_OUTPUT,
+        merge_stderr: bool = False,
+    ) -> Result:
+        options = {"timeout": timeout, "max_output": max_output, "merge_stderr": merge_stderr}
+        return await self._channel.run(wire.build(Command, command=command, shell=self.id, **options, **self._settings))
+
+    async def close(self) -> None:
+        """End the shell. Its background jobs live on."""
+        with contextlib.suppress(NotFound):
+            await self._channel.ask("release", Release(shell=self.id), wire.Empty)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Shell(Blocking[AsyncShell]):
+    run = blocking(AsyncShell.run)
+    close = blocking(AsyncShell.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

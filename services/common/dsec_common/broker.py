@@ -1,0 +1,52 @@
+"""FastStream, as lifecycle and placement use it."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from faststream import AckPolicy, StreamMessage
+from faststream.nats import JStream, NatsBroker
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from dsec_common import bus, consumer
+from dsec_common.settings import Settings
+
+
+async def _undecoded(message: StreamMessage[Msg]) -> Any:
+    """Handlers decode for themselves, so that a bad message gets a typed answer."""
+    return message.raw_message
+
+
+class Broker:
+    def __init__(self, broker: NatsBroker, nats: Client) -> None:
+        self._broker, self.nats = broker, nats
+
+    def listen(self, subject: str, handler: Callable[[Msg], Awaitable[None]], queue: str = "") -> None:
+        self._broker.subscriber(subject, queue, no_reply=True)(handler)
+
+    def serve(self, subject: str, handler: Callable[[Msg], Awaitable[bus.Reply]], queue: str = "") -> None:
+        self.listen(subject, bus.answering(self.nats, handler), queue)
+
+    def work(self, stream: str, subject: str, name: str, handler: Callable[[Msg], Awaitable[None]]) -> None:
+        self._broker.subscriber(
+            subject,
+            name,
+            stream=JStream(stream, declare=False),
+            config=consumer.config(),
+            ack_policy=AckPolicy.MANUAL,
+            no_reply=True,
+        )(consumer.acknowledging(handler))
+
+    async def start(self) -> None:
+        await self._broker.start()
+        await self.nats.flush()
+
+
+@asynccontextmanager
+async def connect(settings: Settings) -> AsyncIterator[Broker]:
+    broker = NatsBroker(**bus.options(settings), decoder=_undecoded, apply_types=False, logger=None)
+    try:
+        yield Broker(broker, await broker.connect())
+    finally:
+        await broker.stop()

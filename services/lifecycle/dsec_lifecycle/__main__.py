@@ -1,0 +1,36 @@
+"""Lifecycle on the bus."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from dsec_common import broker, service
+from dsec_common.settings import Settings
+from dsec_lifecycle.admission import Admission
+from dsec_lifecycle.journal import Journal
+from dsec_lifecycle.queries import Queries
+from dsec_lifecycle.scheduler import Scheduler
+from dsec_lifecycle.upkeep import Upkeep
+from dsec_schemas import streams, subjects
+
+
+@asynccontextmanager
+async def serve(settings: Settings) -> AsyncIterator[None]:
+    async with broker.connect(settings) as bus:
+        journal = Journal(bus.nats)
+        scheduler = Scheduler(bus.nats, journal)
+        admission = Admission(journal, scheduler)
+        upkeep = Upkeep(bus.nats, journal, scheduler, settings.node_timeout)
+        await journal.open()
+        for batch in dict.fromkeys(sandbox.batch for sandbox in journal.state.live.values() if not sandbox.settled):
+            scheduler.add(batch)
+        bus.listen(subjects.heartbeat("*"), upkeep.hear)
+        bus.serve(subjects.lifecycle("*", "*"), Queries(journal, scheduler, admission).handle)
+        bus.work(streams.REQUESTS, subjects.create("*"), "lifecycle", admission.admit)
+        await bus.start()
+        await bus.nats.publish(subjects.ROLL_CALL)
+        service.background(scheduler.run(), vital=True)
+        service.background(upkeep.run(), vital=True)
+        yield
+
+
+service.run(serve)

@@ -1,0 +1,78 @@
+"""Create requests: each is admitted, joined to the sandbox that has its key, or rejected."""
+
+import contextlib
+
+import orjson
+from nats.aio.msg import Msg
+
+from dsec_lifecycle.journal import Journal
+from dsec_lifecycle.scheduler import Scheduler
+from dsec_schemas import events, subjects, wire
+from dsec_schemas.errors import Error, InvalidRequest, KeyInUse
+from dsec_schemas.sandboxes import Create, Spec, Wait, batch_id
+from dsec_schemas.state import Batch
+
+
+class Admission:
+    def __init__(self, journal: Journal, scheduler: Scheduler) -> None:
+        self._journal, self._scheduler, self._state = journal, scheduler, journal.state
+
+    async def admit(self, message: Msg) -> None:
+        """Returns once the decision is in the log."""
+        project, metadata = subjects.project_of(message.subject), message.metadata
+        unnamed = f"s{metadata.sequence.stream}"
+        try:
+            request = wire.decode(Create, message.data)
+        except InvalidRequest as error:
+            return await self.reject(project, _salvage_id(message.data) or unnamed, error)
+        request_id, spec = request.id or unnamed, request.spec()
+        if spec.key:
+            await self._journal.catch_up()  # its first use may be on its way from the node
+        if (project, request_id) in self._state.requests:
+            return await self._journal.catch_up()
+        try:
+            if holder := self._holder(project, spec):
+                await self._journal.write(events.Joined(project=project, batch=holder.id, request=request_id))
+                return None
+        except KeyInUse as error:
+            return await self.reject(project, request_id, error)
+        sent = metadata.timestamp.timestamp()
+        event = events.Admitted(
+            project=project,
+            batch=batch_id(project, request_id, spec),
+            request=request_id,
+            count=request.count,
+            spec=spec,
+            deadline=sent + request.timeout,
+        )
+        written = self._journal.write(event)
+        self._scheduler.add(self._state.batches[event.batch], written)
+        await written
+        return None
+
+    def _holder(self, project: str, spec: Spec) -> Batch | None:
+        """The unused sandbox that already has this key."""
+        if not spec.key or not (batch := self._state.keys.get((project, spec.job, spec.key))):
+            return None
+        sandbox = batch.sandboxes[0]
+        if sandbox.used:
+            raise KeyInUse(f"key {spec.key!r} belongs to sandbox {sandbox.id}, which has been used; choose a new key")
+        if sandbox.phase in ("stopping", "ended"):
+            return None
+        if other := [name for name in Spec.model_fields if getattr(spec, name) != getattr(batch.spec, name)]:
+            raise KeyInUse(f"key {spec.key!r} belongs to sandbox {sandbox.id}, made with another {' and '.join(other)}")
+        return batch
+
+    async def reject(self, project: str, request_id: str, error: Error) -> None:
+        if (project, request_id) not in self._state.requests:
+            batch, problem = batch_id(project, request_id), wire.Problem.of(error)
+            await self._journal.write(
+                events.Rejected(project=project, batch=batch, request=request_id, problem=problem)
+            )
+
+
+def _salvage_id(payload: bytes) -> str | None:
+    """The id of a request that is otherwise invalid, so that its sender can learn why."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        return Wait(request=orjson.loads(payload)["id"]).request
+    return None

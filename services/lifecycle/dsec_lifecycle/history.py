@@ -1,0 +1,58 @@
+"""Pages of the event log for clients, who have no rights on JetStream itself."""
+
+from typing import Any
+
+import orjson
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
+
+from dsec_lifecycle.journal import Journal
+from dsec_schemas import streams, subjects, wire
+from dsec_schemas.events import EventPage, ReadEvents
+from dsec_schemas.fields import new_id
+from dsec_schemas.sandboxes import LONG_POLL, PAGE
+
+
+async def read_events(journal: Journal, project: str, request: ReadEvents) -> EventPage:
+    await journal.catch_up()
+    if (after := request.after) < 0:
+        return EventPage(items=[], next=journal.position, more=False)
+    if request.follow:
+        await journal.moved.until(lambda: journal.position > after, LONG_POLL)
+    if (end := journal.position) <= after:
+        return EventPage(items=[], next=after, more=False)
+
+    name = f"page-{new_id()}"
+    config = ConsumerConfig(
+        name=name,
+        filter_subject=subjects.event(project, "*", "*", "*", "*"),
+        deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+        opt_start_seq=after + 1,
+        ack_policy=AckPolicy.EXPLICIT,
+        inactive_threshold=10,
+        mem_storage=True,
+    )
+    pending = (await journal.stream.add_consumer(streams.EVENTS, config)).num_pending or 0
+    reader = await journal.stream.pull_subscribe_bind(name, streams.EVENTS)
+    try:
+        messages = await reader.fetch(min(pending, PAGE)) if pending else []
+    finally:
+        await reader.unsubscribe()
+        await journal.stream.delete_consumer(streams.EVENTS, name)
+
+    items: list[dict[str, Any]] = []
+    size = 0
+    for message in messages:
+        if (size := size + len(message.data) + 32) > wire.CHUNK and items:
+            return EventPage(items=items, next=after, more=True)
+        after = message.metadata.sequence.stream
+        event = orjson.loads(message.data)
+        if request.sandbox is None or _concerns(event, request.sandbox):
+            if "spec" in event:  # a variable may hold a secret
+                event["spec"]["env"] = dict.fromkeys(event["spec"]["env"], "...")
+            items.append({"sequence": after, **event})
+    more = len(messages) < pending
+    return EventPage(items=items, next=after if more else max(after, end), more=more)
+
+
+def _concerns(event: dict[str, Any], sandbox_id: str) -> bool:
+    return sandbox_id in event["ids"] if "ids" in event else sandbox_id.startswith(f"{event['batch']}-")

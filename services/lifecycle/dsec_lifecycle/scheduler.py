@@ -1,0 +1,248 @@
+"""The queue: from an admitted request to an order for a node.
+
+Sandboxes wait in one line for each project, job and kind of node needed. The lines take turns, so a
+burst holds up nobody else, and neither does a request for a scarce kind of node.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import deque
+from collections.abc import Awaitable, Hashable, Iterable
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from nats.aio.client import Client
+
+from dsec_common import bus
+from dsec_common.service import background
+from dsec_lifecycle.journal import Journal
+from dsec_schemas import events, subjects, wire
+from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest
+from dsec_schemas.images import Resolve, Resolved, Root
+from dsec_schemas.nodes import Ask, Place, Placed, Placements
+from dsec_schemas.sandboxes import Ending
+from dsec_schemas.state import Batch, Sandbox
+
+TURN, ROUND = 32, 256
+"""The most sandboxes from one line, and the most groups from all, in one request to placement."""
+
+EVENT_SIZE = 2000
+RETRY_PAUSE = 0.05
+
+
+@dataclass(slots=True, eq=False)
+class Waiting:
+    """A batch that has sandboxes yet to start."""
+
+    batch: Batch
+    reason: str = "its image"
+    root: Root | None = None
+    settled: int = 0
+    """How many, from the first, have started or ended."""
+
+
+@dataclass(slots=True, eq=False)
+class Line:
+    sandboxes: deque[Sandbox] = field(default_factory=deque)
+    reason: str = "its turn"
+
+
+def _line_key(batch: Batch) -> Hashable:
+    spec = batch.spec
+    return (
+        batch.project,
+        spec.job,
+        spec.backend,
+        spec.cpu,
+        spec.memory,
+        spec.disk,
+        spec.pids,
+        *spec.node_labels.items(),
+    )
+
+
+class Scheduler:
+    def __init__(self, nats: Client, journal: Journal) -> None:
+        self._nats, self._journal = nats, journal
+        self.waiting: dict[str, Waiting] = {}
+        self._lines: dict[Hashable, Line] = {}
+        self._imports: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self.wake = asyncio.Event()
+
+    def add(self, batch: Batch, admitted: Awaitable[object] | None = None) -> None:
+        waiting = self.waiting[batch.id] = Waiting(batch, root=batch.root)
+        background(self._prepare(waiting, admitted), vital=True)
+
+    async def _prepare(self, waiting: Waiting, admitted: Awaitable[object] | None) -> None:
+        batch = waiting.batch
+        try:
+            while not waiting.root and batch.live:
+                await self._resolve(waiting)
+        except Error as error:
+            self.close(batch.sandboxes, "failed", error)
+            return
+        if admitted:
+            await admitted
+        self._line(batch).sandboxes.extend(batch.sandboxes)
+        self.wake.set()
+
+    async def _resolve(self, waiting: Waiting) -> None:
+        spec, project = waiting.batch.spec, waiting.batch.project
+        request = Resolve(image=spec.image, layers=spec.layers)
+        # While an image is being built, the requests for it ask one at a time.
+        key = (project, spec.image, *spec.layers)
+        async with (
+            contextlib.nullcontext() if waiting.reason == "its image" else self._imports.setdefault(key, asyncio.Lock())
+        ):
+            try:
+                reply = await bus.ask(self._nats, subjects.images(project, "resolve"), request, Resolved, 5)
+                waiting.root, waiting.reason = reply.root, reply.waiting_for or "its image to be built"
+            except bus.Unanswered:
+                waiting.reason = "imagefs to answer"
+                await asyncio.sleep(RETRY_PAUSE)
+
+    def _line(self, batch: Batch) -> Line:
+        key = _line_key(batch)
+        return self._lines.get(key) or self._lines.setdefault(key, Line())
+
+    def requeue(self, sandbox: Sandbox) -> None:
+        self._line(sandbox.batch).sandboxes.appendleft(sandbox)
+        asyncio.get_running_loop().call_later(RETRY_PAUSE, self.wake.set)
+
+    def root(self, batch: Batch) -> Root | None:
+        return batch.root or (waiting.root if (waiting := self.waiting.get(batch.id)) else None)
+
+    def reason(self, sandbox: Sandbox) -> str | None:
+        """What it is waiting for."""
+        if sandbox.phase == "starting":
+            return f"node {sandbox.node} to start it"
+        if sandbox.phase != "queued" or not (waiting := self.waiting.get(sandbox.batch.id)):
+            return None
+        line = self._lines.get(_line_key(sandbox.batch))
+        refusal = f"; node {sandbox.node} refused it: {sandbox.refusal}" if sandbox.refusal else ""
+        return (line.reason if line and waiting.root else waiting.reason) + refusal
+
+    async def run(self) -> None:
+        while True:
+            await self.wake.wait()
+            self.wake.clear()
+            unasked = len(self._lines)
+            while unasked > 0 and self._lines:  # until every line has had a turn that brought nothing
+                asked, placed = await self._round()
+                unasked = len(self._lines) if placed else unasked - asked
+
+    async def _round(self) -> tuple[int, bool]:
+        """Give the first lines a turn. Returns how many, and whether any sandbox left them."""
+        groups: list[tuple[Line, list[Sandbox]]] = []
+        asked = 0
+        for key, line in list(itertools.islice(self._lines.items(), ROUND)):
+            if len(groups) >= ROUND:
+                break
+            asked += 1
+            while line.sandboxes and line.sandboxes[0].phase != "queued":
+                line.sandboxes.popleft()
+            if not line.sandboxes:
+                del self._lines[key]
+                continue
+            head = {
+                sandbox.id: sandbox for sandbox in itertools.islice(line.sandboxes, TURN) if sandbox.phase == "queued"
+            }
+            groups += [
+                (line, list(group)) for _, group in itertools.groupby(head.values(), lambda s: (s.batch, s.attempt))
+            ]
+        if not groups:
+            return asked, False
+        roots = [self.root(group[0].batch) for _, group in groups]
+        request = Place(asks=[_ask(group, root) for (_, group), root in zip(groups, roots, strict=True) if root])
+        try:
+            answers = (await bus.ask(self._nats, subjects.place(subjects.SYSTEM), request, Placements, 2)).answers
+        except InfrastructureError:
+            answers = [Placed(waiting_for="placement to answer")] * len(groups)
+            asyncio.get_running_loop().call_later(RETRY_PAUSE, self.wake.set)
+        served = []
+        for (line, group), root, answer in zip(groups, roots, answers, strict=True):
+            assert root
+            line.reason = answer.waiting_for or "its turn"
+            if answer.shares or answer.never:
+                self._assign(group, root, answer)
+                served.append(_line_key(group[0].batch))
+        # Those that got nothing stay in front, unless that would hide the lines behind them.
+        for key in (
+            served if served or asked >= len(self._lines) else [_line_key(group[0].batch) for _, group in groups]
+        ):
+            self._lines[key] = self._lines.pop(key)
+        return asked, bool(served)
+
+    def _assign(self, group: list[Sandbox], root: Root, answer: Placed) -> None:
+        if answer.never:
+            return self.close(group, "failed", InvalidRequest(answer.never))
+        batch, attempt = group[0].batch, group[0].attempt + 1
+        queued = (sandbox.id for sandbox in group if sandbox.phase == "queued")
+        for share in answer.shares:
+            if ids := list(itertools.islice(queued, share.count)):
+                order = events.Assigned(
+                    project=batch.project,
+                    batch=batch.id,
+                    node=share.node,
+                    ids=ids,
+                    spec=batch.spec,
+                    root=root,
+                    attempt=attempt,
+                    ticket=share.ticket,
+                )
+                self._journal.write(order)
+        return None
+
+    def stop(self, sandboxes: Iterable[Sandbox]) -> None:
+        sandboxes = list(sandboxes)
+        self.close((sandbox for sandbox in sandboxes if sandbox.phase == "queued"), "stopped")
+        self._write(events.Stopping, (sandbox for sandbox in sandboxes if sandbox.phase in ("starting", "running")))
+
+    def close(self, sandboxes: Iterable[Sandbox], ending: Ending, error: Error | None = None) -> None:
+        problem = wire.Problem.of(error) if error else None
+        live = (sandbox for sandbox in sandboxes if sandbox.phase != "ended")
+        self._write(events.Closed, live, ending=ending, problem=problem)
+
+    def _write(
+        self, kind: type[events.Stopping | events.Closed], sandboxes: Iterable[Sandbox], **fields: object
+    ) -> None:
+        groups: dict[tuple[Batch, str], list[str]] = {}
+        for sandbox in sandboxes:
+            groups.setdefault((sandbox.batch, sandbox.node or subjects.NO_NODE), []).append(sandbox.id)
+        for (batch, node), ids in groups.items():
+            for first in range(0, len(ids), EVENT_SIZE):
+                about = {
+                    "project": batch.project,
+                    "batch": batch.id,
+                    "node": node,
+                    "ids": ids[first : first + EVENT_SIZE],
+                }
+                self._journal.write(kind.model_validate(about | fields))
+
+    def expire(self) -> None:
+        """End what has waited past its deadline, and forget the batches that wait no more."""
+        now = time.time()
+        for waiting in list(self.waiting.values()):
+            batch = waiting.batch
+            while waiting.settled < len(batch.sandboxes) and batch.sandboxes[waiting.settled].settled:
+                waiting.settled += 1
+            if waiting.settled == len(batch.sandboxes):
+                del self.waiting[batch.id]
+            elif now > batch.deadline:
+                late = [sandbox for sandbox in batch.sandboxes if not sandbox.settled]
+                waited = f"{batch.deadline - batch.created_at:.0f} s"
+                self.close(late, "failed", InfrastructureError(f"create waited {waited} for {self.reason(late[0])}"))
+
+
+def _ask(group: list[Sandbox], root: Root) -> Ask:
+    spec = group[0].batch.spec
+    return Ask(
+        count=len(group),
+        backend=spec.backend,
+        limits=spec.limits(),
+        node_labels=spec.node_labels,
+        layers=[digest[:16] for digest in root.layers[-8:]],
+        avoid=list({sandbox.node for sandbox in group if sandbox.node}),
+    )

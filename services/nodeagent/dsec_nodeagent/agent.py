@@ -1,0 +1,261 @@
+"""The node agent: it follows lifecycle's orders, has the last word on what it admits, and sends heartbeats.
+
+It holds no sandbox itself, so it can restart at any time: its keepers tell it what they have.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js.errors import NotFoundError
+
+from dsec_common import bus, consumer
+from dsec_common.changes import Changes
+from dsec_common.event_log import append
+from dsec_common.service import background
+from dsec_common.settings import Settings
+from dsec_nodeagent.capacity import MAX_STARTING, Capacity
+from dsec_nodeagent.container.cgroups import Tree
+from dsec_nodeagent.keepers import Keeper, Keepers
+from dsec_nodeagent.messages import Held, Launched
+from dsec_schemas import events, streams, subjects, wire
+from dsec_schemas.errors import Error, InfrastructureError
+from dsec_schemas.images import Mount
+from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Heartbeat
+
+log = logging.getLogger(__name__)
+M = TypeVar("M", bound=wire.Model)
+
+MAX_ATTEMPTS = 3
+"""A sandbox that fails to start goes to another node until it has been placed this often."""
+
+HEARTBEAT_GAP = 0.05
+MOUNT_TIMEOUT = 300.0
+
+
+class Agent:
+    def __init__(self, settings: Settings, nats: Client) -> None:
+        self._settings, self._nats, self._node = settings, nats, settings.node
+        self._layer_dir = str(settings.layer_dir)
+        self._capacity = Capacity(settings)
+        tree = Tree(settings.cgroups, settings.node)
+        tree.prepare(self._capacity.memory, self._capacity.pids)
+        self._processes = Keepers(settings, tree)
+        self._keepers: list[Keeper] = []
+        self._growing = asyncio.Lock()
+        self._holders: dict[str, Keeper] = {}
+        self._starting: dict[str, asyncio.Task[None]] = {}
+        self._seen: dict[str, int] = {}
+        self._changes, self._changed = Changes(), False
+
+    async def open(self) -> None:
+        await self._nats.subscribe(subjects.event("*", "*", "node", self._node, "ended"), cb=self._note_end)
+        for keeper in await self._processes.find():
+            self._adopt(keeper)
+            await self._take_stock(keeper)
+        await asyncio.gather(*(self._add_keeper() for _ in range(self._wanted_keepers - len(self._keepers))))
+        await self._nats.subscribe(subjects.ROLL_CALL, cb=lambda _: self._beat())
+        await self._beat()
+        background(self._keep_beating(), vital=True)
+
+    @property
+    def _wanted_keepers(self) -> int:
+        return max(1, min(self._capacity.cpus // 4, 16))
+
+    async def _add_keeper(self) -> Keeper:
+        self._adopt(keeper := await self._processes.start())
+        return keeper
+
+    def _adopt(self, keeper: Keeper) -> None:
+        self._keepers.append(keeper)
+        background(self._outlive(keeper), vital=True)
+
+    async def _outlive(self, keeper: Keeper) -> None:
+        """Lifecycle sees from the next heartbeat that this keeper's sandboxes are lost."""
+        await self._processes.wait(keeper)
+        log.warning("keeper %d ended, with %d sandboxes", keeper.id, len(keeper.sandboxes))
+        self._keepers.remove(keeper)
+        self._drop(list(keeper.sandboxes))
+        await self._processes.clear(keeper.id)
+
+    async def _take_stock(self, keeper: Keeper) -> None:
+        try:
+            held = await self._tell(keeper, "held", wire.Empty(), Held)
+        except InfrastructureError:
+            return
+        self._drop([key for key in keeper.sandboxes - set(held.ids) if key not in self._starting])
+        self._hold(keeper, held.ids)
+
+    def _hold(self, keeper: Keeper, ids: list[str]) -> None:
+        keeper.sandboxes.update(ids)
+        self._holders.update(dict.fromkeys(ids, keeper))
+
+    def _drop(self, ids: list[str]) -> None:
+        for sandbox_id in ids:
+            if keeper := self._holders.pop(sandbox_id, None):
+                keeper.sandboxes.discard(sandbox_id)
+        self._announce()
+
+    async def _note_end(self, message: Msg) -> None:
+        self._drop(wire.decode(events.Ended, message.data).ids)
+
+    async def _tell(self, keeper: Keeper, verb: str, request: wire.Model, reply: type[M]) -> M:
+        while keeper in self._keepers:
+            try:
+                return await bus.ask(self._nats, subjects.keeper(self._node, keeper.id, verb), request, reply, 3)
+            except bus.Unanswered:
+                await asyncio.sleep(0.05)
+        raise InfrastructureError("the sandbox's keeper died")
+
+    async def obey(self, message: Msg) -> None:
+        """Carry out one order. Called in the order of the log, and again for one that was not finished."""
+        order = events.parse(message.data)
+        assert isinstance(order, events.About)
+        if isinstance(order, events.Assigned):
+            await self._admit(order, again=message.metadata.num_delivered > 1)
+        else:
+            await self._stop(order)
+
+    async def _admit(self, order: events.Assigned, again: bool) -> None:
+        self._seen[order.ticket.placer] = max(order.ticket.serial, self._seen.get(order.ticket.placer, 0))
+        self._announce()
+        room, reason = self._room()
+        accepted, refused = order.ids[:room], order.ids[room:]
+        if again:  # what we do not hold may have been refused already, and may run elsewhere by now
+            accepted = [key for key in order.ids if key in self._holders]
+            refused, reason = [key for key in order.ids if key not in self._holders], "its agent restarted"
+        task = asyncio.current_task()
+        assert task
+        self._starting.update(dict.fromkeys(accepted, task))
+        try:
+            if refused:
+                await self._refuse(order, refused, reason)
+            if accepted:
+                await self._launch(order.model_copy(update={"ids": accepted}))
+        finally:
+            for sandbox_id in accepted:
+                self._starting.pop(sandbox_id, None)
+            self._announce()
+
+    async def _launch(self, order: events.Assigned) -> None:
+        try:
+            await self._mount(order.root.layers)
+            keeper = self._holders.get(order.ids[0]) or await self._choose_keeper(len(order.ids))
+            self._hold(keeper, order.ids)
+            result = await self._tell(keeper, "start", order, Launched)
+        except Error as error:
+            result = Launched(failed=order.ids, problem=wire.Problem.of(error))
+        if not result.problem:
+            return
+        self._drop(result.failed)
+        if isinstance(result.problem.exception(), InfrastructureError) and order.attempt < MAX_ATTEMPTS:
+            await self._refuse(order, result.failed, result.problem.message)
+        else:
+            await append(self._nats, order.answer(events.Ended, result.failed, ending="failed", problem=result.problem))
+
+    async def _refuse(self, order: events.Assigned, ids: list[str], reason: str) -> None:
+        await self._beat()
+        await append(self._nats, order.answer(events.Refused, ids, attempt=order.attempt, reason=reason))
+
+    async def _mount(self, layers: list[str]) -> None:
+        if all(os.path.ismount(f"{self._layer_dir}/{digest}") for digest in layers):
+            return
+        deadline = time.monotonic() + MOUNT_TIMEOUT
+        while True:
+            try:
+                await bus.ask(self._nats, subjects.node_images(self._node, "mount"), Mount(layers=layers), wire.Empty)
+                return
+            except bus.Unanswered:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.1)
+
+    async def _choose_keeper(self, count: int) -> Keeper:
+        async with self._growing:
+            emptiest = min(self._keepers, key=lambda keeper: len(keeper.sandboxes), default=None)
+            if emptiest and len(emptiest.sandboxes) + count <= self._capacity.per_keeper:
+                return emptiest
+            return await self._add_keeper()
+
+    async def _stop(self, order: events.About) -> None:
+        if starts := {task for key in order.ids if (task := self._starting.get(key))}:
+            await asyncio.wait(starts)
+        groups: dict[Keeper, list[str]] = defaultdict(list)
+        for sandbox_id in order.ids:
+            if keeper := self._holders.get(sandbox_id):
+                groups[keeper].append(sandbox_id)
+        unknown = [key for key in order.ids if key not in self._holders]
+        for keeper, ids in groups.items():
+            await self._tell(keeper, "stop", order.model_copy(update={"ids": ids}), wire.Empty)
+        if unknown and isinstance(order, events.Stopping):
+            await append(self._nats, order.answer(events.Ended, unknown, ending="stopped"))
+
+    def _room(self) -> tuple[int, str]:
+        return self._capacity.room(self._count(), len(self._starting))
+
+    def _count(self) -> int:
+        return len(self._holders) + sum(key not in self._holders for key in self._starting)
+
+    def _announce(self) -> None:
+        self._changed = True
+        self._changes.announce()
+
+    async def _beat(self) -> None:
+        self._changed = False
+        self._capacity.measure()
+        room, reason = self._room()
+        if (burst := max(0, MAX_STARTING - len(self._starting))) < room:
+            room, reason = burst, f"it starts {MAX_STARTING} at a time"
+        heartbeat = Heartbeat(
+            node=self._node,
+            at=time.time_ns(),
+            keepers=sorted(self._processes.alive),
+            backends=["container"],
+            labels=self._settings.node_labels,
+            largest=self._capacity.largest,
+            capacity=self._capacity.sandboxes,
+            sandboxes=self._count(),
+            room=room,
+            nearest_limit=reason,
+            seen=self._seen,
+        )
+        await self._nats.publish(subjects.heartbeat(self._node), wire.encode(heartbeat))
+
+    async def _keep_beating(self) -> None:
+        reconnects = 0
+        while True:
+            if await self._changes.until(lambda: self._changed, HEARTBEAT_INTERVAL):
+                await asyncio.sleep(HEARTBEAT_GAP)
+            if reconnects != (reconnects := self._nats.stats["reconnects"]):  # we may have missed an `ended`
+                for keeper in self._keepers:
+                    background(self._take_stock(keeper))
+            await self._beat()
+
+
+async def _await_log(nats: Client) -> None:
+    """Lifecycle declares it, and may be starting at the same time."""
+    while True:
+        with suppress(NotFoundError):
+            await nats.jetstream().stream_info(streams.EVENTS)
+            return
+        await asyncio.sleep(0.05)
+
+
+@asynccontextmanager
+async def serve(settings: Settings) -> AsyncIterator[None]:
+    nats = await bus.connect(settings)
+    agent = Agent(settings, nats)
+    await agent.open()
+    orders = subjects.event("*", "*", "lifecycle", settings.node, "*")
+    work = consumer.acknowledging(agent.obey)
+    name, config = f"node-{settings.node}", consumer.config()
+    await _await_log(nats)
+    await nats.jetstream().subscribe(orders, name, work, stream=streams.EVENTS, config=config, manual_ack=True)
+    yield

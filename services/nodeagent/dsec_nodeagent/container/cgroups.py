@@ -1,0 +1,163 @@
+"""The cgroup tree: node / class / job / sandbox / command, on v1 and on v2.
+
+The unified hierarchy always holds the whole tree, because only it can kill a command with all that it
+started. Where the host has a controller on v1, the tree stands there too, down to the sandbox.
+"""
+
+import contextlib
+import errno
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from dsec_schemas.sandboxes import Limits
+
+CONTROLLERS = ("memory", "cpu", "pids")
+CPU_PERIOD = 100_000
+WEIGHTS = {"latency": 1000, "normal": 100, "batch": 10}
+
+
+def read(path: str) -> str:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(fd, 1 << 16), b"")).decode()
+    finally:
+        os.close(fd)
+
+
+def write(path: str, value: object) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
+
+
+def _count(path: str, name: str) -> int:
+    words = read(path).split()
+    return int(words[words.index(name) + 1])
+
+
+def remove(path: str) -> bool:
+    """False if it still holds a process or a child."""
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.ENOENT):
+            raise
+        return error.errno == errno.ENOENT
+    return True
+
+
+class Tree:
+    """One node's part of the cluster's cgroups."""
+
+    def __init__(self, roots: Mapping[str, Path], node: str) -> None:
+        self.unified = f"{roots['unified']}/{node}"
+        self.v1 = {name: f"{roots[name]}/{node}" for name in CONTROLLERS if name in roots}
+        self.all = sorted({self.unified, *self.v1.values()})
+        self._delegated = " ".join(f"+{name}" for name in CONTROLLERS if name not in self.v1)
+
+    def prepare(self, memory: int, pids: int) -> None:
+        """Make the top of the tree. Its limits keep all the sandboxes together from starving the host."""
+        self.branch("")
+        Group(self, "").limit_memory(memory)
+        write(f"{self.v1.get('pids', self.unified)}/pids.max", pids)
+        for name, weight in WEIGHTS.items():
+            self.branch(name)
+            if "cpu" in self.v1:
+                write(f"{self.v1['cpu']}/{name}/cpu.shares", weight * 1024 // 100)
+            else:
+                write(f"{self.unified}/{name}/cpu.weight", weight)
+        # The kernel rewrites its own code when the first CPU quota is set or the last is removed: keep one.
+        self.branch("quota")
+        Group(self, "quota").limit_cpu(1)
+
+    def branch(self, name: str) -> None:
+        for root in self.all:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(f"{root}/{name}")
+        if self._delegated:
+            write(f"{self.unified}/{name}/cgroup.subtree_control", self._delegated)
+
+    def sandbox(self, qos: str, job: str, sandbox_id: str, limits: Limits) -> "Group":
+        group = Group(self, f"{qos}/{job}/{sandbox_id}")
+        try:
+            for root in self.all:
+                try:
+                    os.mkdir(f"{root}/{group.name}")
+                except FileNotFoundError:
+                    self.branch(f"{qos}/{job}")
+                    os.mkdir(f"{root}/{group.name}")
+            group.limit_memory(limits.memory)
+            group.limit_cpu(limits.cpu)
+            write(f"{group.path('pids')}/pids.max", limits.pids)
+        except OSError:
+            group.remove()
+            raise
+        return group
+
+    def _jobs(self, keeper_id: int) -> list[Path]:
+        return [job for root in self.all for job in Path(root).glob(f"*/*.{keeper_id}")]
+
+    def prune(self, keeper_id: int) -> None:
+        """Remove a keeper's empty job groups."""
+        for job in self._jobs(keeper_id):
+            remove(str(job))
+
+    def sandboxes(self, keeper_id: int) -> list["Group"]:
+        paths = [path for job in self._jobs(keeper_id) for path in job.iterdir() if path.is_dir()]
+        return [Group(self, name) for name in {"/".join(path.parts[-3:]) for path in paths}]
+
+
+class Group:
+    """A sandbox's cgroup, in every hierarchy."""
+
+    def __init__(self, tree: Tree, name: str) -> None:
+        self._tree = tree
+        self.name = name
+        self.unified = f"{tree.unified}/{name}"
+        self.v1_tasks = sorted({f"{root}/{name}/tasks" for root in tree.v1.values()})
+
+    def path(self, controller: str) -> str:
+        return f"{self._tree.v1.get(controller, self._tree.unified)}/{self.name}"
+
+    def limit_memory(self, size: int) -> None:
+        """Swap does not add to the limit, so the same program runs out of memory on every host."""
+        v1, path = "memory" in self._tree.v1, self.path("memory")
+        write(f"{path}/memory.limit_in_bytes" if v1 else f"{path}/memory.max", size)
+        with contextlib.suppress(FileNotFoundError):  # a kernel without swap accounting
+            write(*((f"{path}/memory.memsw.limit_in_bytes", size) if v1 else (f"{path}/memory.swap.max", 0)))
+
+    def limit_cpu(self, cpus: float) -> None:
+        quota = int(cpus * CPU_PERIOD)
+        if "cpu" not in self._tree.v1:
+            return write(f"{self.unified}/cpu.max", f"{quota} {CPU_PERIOD}")
+        try:
+            write(f"{self.path('cpu')}/cpu.cfs_quota_us", quota)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # v1 refuses a quota above an ancestor's, which then applies
+                raise
+        return None
+
+    def oom_kills(self) -> int:
+        name = "memory.oom_control" if "memory" in self._tree.v1 else "memory.events"
+        return _count(f"{self.path('memory')}/{name}", "oom_kill")
+
+    def reached_memory_limit(self, size: int) -> bool:
+        """If not, a kill for lack of memory was for the host's sake."""
+        if "memory" in self._tree.v1:
+            return int(read(f"{self.path('memory')}/memory.max_usage_in_bytes")) >= size * 0.95
+        return _count(f"{self.unified}/memory.events", "oom") > 0
+
+    def kill(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            write(f"{self.unified}/cgroup.kill", 1)
+
+    def remove(self) -> bool:
+        """False while a process is left."""
+        if not remove(self.unified):
+            for entry in os.scandir(self.unified):
+                if entry.is_dir():
+                    remove(entry.path)
+        return all([remove(f"{root}/{self.name}") for root in self._tree.all])  # noqa: C419 - try every one

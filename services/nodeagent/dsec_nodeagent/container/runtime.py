@@ -1,0 +1,197 @@
+"""Containers: made from a blank, a disk and a cgroup; entered through the launcher; and taken apart."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import marshal
+import os
+import shutil
+import signal
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from dsec_common.service import background
+from dsec_common.settings import Settings
+from dsec_nodeagent.container import cgroups, disks, seccomp
+from dsec_nodeagent.container.child import Child, exited
+from dsec_nodeagent.container.ids import IdRanges
+from dsec_nodeagent.container.launcher import Launcher
+from dsec_schemas.errors import InfrastructureError
+from dsec_schemas.sandboxes import Limits, Spec
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SPARES = 4
+"""Blanks, and disks of each size in use, that a keeper has ready."""
+MAX_SPARE_DISKS = 64
+SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh", "/usr/bin/sh")
+
+
+class Stock(Generic[T]):
+    """Things made ahead of need. `take` makes one itself when none is ready."""
+
+    def __init__(self, make: Callable[[], Awaitable[T]]) -> None:
+        self._make = make
+        self.ready: deque[T] = deque()
+        self._filling = False
+
+    async def take(self) -> T:
+        return self.ready.pop() if self.ready else await self._make()
+
+    async def fill(self) -> None:
+        if not self._filling:
+            self._filling = True
+            try:
+                while len(self.ready) < SPARES:
+                    self.ready.append(await self._make())
+            finally:
+                self._filling = False
+
+
+@dataclass(slots=True)
+class Blank:
+    """Namespaces and an init, with no root file system yet."""
+
+    pid: int
+    pidfd: int
+    user_namespace: int
+    first_id: int
+    hostname: str
+
+
+class Runtime:
+    def __init__(self, settings: Settings, keeper_id: int, directory: Path) -> None:
+        init = shutil.which("catatonit", path="/usr/bin:/usr/local/bin:/usr/libexec/catatonit")
+        if not init:
+            raise InfrastructureError("catatonit is not installed; `dsec doctor` says how to get it")
+        self._layer_dir = settings.layer_dir
+        self._keeper_id = keeper_id
+        self.tree = cgroups.Tree(settings.cgroups, settings.node)
+        self._ids = IdRanges()
+        self._disks = disks.Disks(directory, settings.node_dir)
+        rules = seccomp.compile_filter()
+        # Two launchers, so that no command waits behind a blank. Children inherit the score: when the
+        # host runs out of memory, the kernel picks sandboxed code before any init or service.
+        self._builder = Launcher(directory, init, rules, oom_score=0)
+        self.launcher = Launcher(directory, init, rules, oom_score=500)
+        self._blanks = Stock(self._make_blank)
+        self._disk_stocks: dict[int, Stock[disks.Disk]] = {}
+
+    async def warm_up(self) -> None:
+        self.launcher.open()
+        await asyncio.gather(self._blanks.fill(), self._disk_stock(Limits().disk).fill())
+
+    def _disk_stock(self, size: int) -> Stock[disks.Disk]:
+        if size not in self._disk_stocks:
+            self._disk_stocks[size] = Stock(lambda: asyncio.to_thread(self._disks.make, size))
+        return self._disk_stocks[size]
+
+    async def _make_blank(self) -> Blank:
+        first_id, hostname = self._ids.take(), f"dsec-{os.urandom(4).hex()}"
+        try:
+            pid, (user_namespace,) = await self._builder.call("blank", (first_id, hostname))
+        except InfrastructureError:
+            self._ids.give_back(first_id)
+            raise
+        return Blank(pid, os.pidfd_open(pid), user_namespace, first_id, hostname)
+
+    async def create(self, sandbox_id: str, project: str, spec: Spec, layers: Sequence[str], cwd: str) -> "Container":
+        stock = self._disk_stock(spec.disk)
+        async with contextlib.AsyncExitStack() as undo:
+            disk = await stock.take()
+            undo.push_async_callback(self._recycle, disk)
+            job = f"{project}.{spec.job or ''}"[:200] + f".{self._keeper_id}"
+            group = self.tree.sandbox(spec.qos, job, sandbox_id, spec)
+            undo.callback(group.remove)
+            blank = await self._blanks.take()
+            undo.push_async_callback(self._end, blank)
+            paths = [f"{self._layer_dir}/{digest}" for digest in layers]
+            arguments = (blank.pid, blank.first_id, paths, str(disk.path), spec.memory, [*SHELLS, cwd])
+            found, _ = await self.launcher.call("mount_root", arguments, [blank.user_namespace])
+            undo.pop_all()
+        # A moment later, so that the refill does not compete with this sandbox's first command.
+        asyncio.get_running_loop().call_later(0.005, self._restock, stock)
+        return Container(self, blank, disk, group, found)
+
+    def _restock(self, stock: Stock[disks.Disk]) -> None:
+        background(self._blanks.fill())
+        if not stock.ready:
+            background(stock.fill())
+
+    async def destroy(self, container: "Container") -> None:
+        """Returns once no process or cgroup of it is left."""
+        container.group.kill()
+        await self._end(container.blank)
+        while not container.group.remove():  # a file call lives outside the pid namespace, and may still be dying
+            container.group.kill()
+            await asyncio.sleep(0.002)
+        background(self._recycle(container.disk))
+
+    async def _end(self, blank: Blank) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(blank.pidfd, signal.SIGKILL)
+        await exited(blank.pidfd)  # init ends last: the kernel first kills and awaits its whole namespace
+        os.waitid(os.P_PIDFD, blank.pidfd, os.WEXITED)
+        os.close(blank.pidfd)
+        os.close(blank.user_namespace)
+        self._ids.give_back(blank.first_id)
+
+    async def _recycle(self, disk: disks.Disk) -> None:
+        if sum(len(stock.ready) for stock in self._disk_stocks.values()) >= MAX_SPARE_DISKS:
+            await asyncio.to_thread(disks.destroy, disk.path)
+        elif await asyncio.to_thread(disks.wipe, disk):
+            self._disk_stock(disk.size).ready.append(disk)
+
+    async def tidy(self) -> None:
+        """Let go of what a past burst left."""
+        self.tree.prune(self._keeper_id)
+        for size, stock in list(self._disk_stocks.items()):
+            while len(stock.ready) > (SPARES if size == Limits().disk else 0):
+                await asyncio.to_thread(disks.destroy, stock.ready.popleft().path)
+
+
+class Container:
+    def __init__(
+        self, runtime: Runtime, blank: Blank, disk: disks.Disk, group: cgroups.Group, found: list[str]
+    ) -> None:
+        self._launcher = runtime.launcher
+        self.blank, self.disk, self.group = blank, disk, group
+        self.found = found
+        """Which of the shells and the working directory the image has."""
+        self.shell = next((path for path in SHELLS if path in found), None)
+        self._numbers = itertools.count()
+        self._occupied: list[str] = []
+
+    def new_cgroup(self) -> str:
+        """For one command. Also removes those of earlier commands whose background jobs have ended."""
+        self._occupied = [path for path in self._occupied if not cgroups.remove(path)]
+        path = f"{self.group.unified}/{next(self._numbers)}"
+        os.mkdir(path)
+        return path
+
+    def leave_cgroup(self, path: str) -> None:
+        if not cgroups.remove(path):
+            self._occupied.append(path)
+
+    async def start(self, request: dict[str, Any], streams: Sequence[int]) -> Child:
+        """Start a process that carries out `request` (see `launcher.calls`), with `streams` as its descriptors."""
+        with contextlib.ExitStack() as undo:
+            note = os.memfd_create("note")
+            undo.callback(os.close, note)
+            os.write(note, marshal.dumps(request))
+            cgroup = self.new_cgroup()
+            undo.callback(self.leave_cgroup, cgroup)
+            arguments = (cgroup, self.group.v1_tasks, request["kind"] == "command")
+            fds = [self.blank.pidfd, self.blank.user_namespace, note, *streams]
+            pid, _ = await self._launcher.call("start", arguments, fds)
+            undo.pop_all()
+        return Child(pid, note, cgroup, self.leave_cgroup)
+
+    def open_terminal(self) -> int:
+        """Init's root is the one under the sandbox's, where nothing inside can swap this path."""
+        return os.open(f"/proc/{self.blank.pid}/root/dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY)

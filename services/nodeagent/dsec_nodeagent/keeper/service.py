@@ -1,0 +1,181 @@
+"""A keeper on the bus: it starts and stops sandboxes, subscribes to their subjects, and reports their life."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from dsec_common import bus, layer_health
+from dsec_common.event_log import append
+from dsec_common.service import background
+from dsec_common.settings import Settings
+from dsec_nodeagent.container.runtime import Runtime
+from dsec_nodeagent.keeper.machine import Machine, working_directory
+from dsec_nodeagent.keeper.sandbox import Sandbox
+from dsec_nodeagent.messages import Held, Launched
+from dsec_schemas import events, subjects, wire
+from dsec_schemas.errors import Error, InfrastructureError, NotFound, SandboxLost
+from dsec_schemas.sandboxes import Ending
+
+log = logging.getLogger(__name__)
+
+KEYED_GRACE = 24 * 3600.0
+"""A sandbox with a key is a rollout worth keeping: it lasts this much longer when idle."""
+
+STARTING_AT_ONCE = 8
+REMEMBERED = 10_000
+TIDY_INTERVAL = 2.0
+
+
+@dataclass(slots=True)
+class Entry:
+    id: str
+    order: events.Assigned
+    sandbox: Sandbox
+    subscription: Subscription
+    since: float
+    timer: asyncio.TimerHandle | None = None
+    ending: asyncio.Task[None] | None = None
+
+
+class Keeper:
+    def __init__(self, settings: Settings, nats: Client, keeper_id: int, directory: Path) -> None:
+        self._settings, self._nats, self._id = settings, nats, keeper_id
+        self.runtime = Runtime(settings, keeper_id, directory)
+        self._entries: dict[str, Entry] = {}
+        self._starting: dict[str, asyncio.Task[Error | None]] = {}
+        self._ended: dict[str, None] = {}
+        self._slots = asyncio.Semaphore(STARTING_AT_ONCE)
+        self._last_start = 0.0
+
+    async def handle(self, message: Msg) -> bus.Reply:
+        """The node agent's requests. It may repeat any of them."""
+        if message.subject.endswith(".held"):
+            return Held(ids=list(self._entries.keys() | self._starting.keys()))
+        order = events.parse(message.data)
+        if isinstance(order, events.Assigned):
+            return await self._start_all(order)
+        assert isinstance(order, events.About)
+        for sandbox_id in order.ids:
+            if task := self._starting.get(sandbox_id):
+                await task
+        await asyncio.gather(*(self._end(entry, "stopped") for key in order.ids if (entry := self._entries.get(key))))
+        return wire.Empty()
+
+    async def _start_all(self, order: events.Assigned) -> Launched:
+        self._last_start = time.monotonic()
+        for sandbox_id in order.ids:
+            if not any(sandbox_id in known for known in (self._entries, self._starting, self._ended)):
+                self._starting[sandbox_id] = background(self._start(sandbox_id, order))
+        tasks = {key: task for key in order.ids if (task := self._starting.get(key))}
+        failures = {key: error for key, task in tasks.items() if (error := await task)}
+        if started := [key for key in order.ids if key in self._entries]:
+            await append(self._nats, order.answer(events.Started, started, keeper=self._id))
+        problem = next((wire.Problem.of(error) for error in failures.values()), None)
+        return Launched(failed=list(failures), problem=problem)
+
+    async def _start(self, sandbox_id: str, order: events.Assigned) -> Error | None:
+        try:
+            async with self._slots:
+                await self._build(sandbox_id, order)
+        except Error as error:
+            return error
+        except Exception as error:
+            log.exception("starting %s", sandbox_id)
+            return InfrastructureError(f"the node could not start the sandbox: {error}")
+        finally:
+            del self._starting[sandbox_id]
+        return None
+
+    async def _build(self, sandbox_id: str, order: events.Assigned) -> None:
+        spec, root, since = order.spec, order.root, time.time()
+        container = await self.runtime.create(
+            sandbox_id, order.project, spec, root.layers, working_directory(spec, root)
+        )
+        used = functools.partial(append, self._nats, order.answer(events.Used, [sandbox_id])) if spec.key else None
+        sandbox = Sandbox(Machine(container, spec, root, self._settings.node_dir), used)
+        try:
+            await sandbox.prepare()
+            subject = subjects.sandbox(order.project, sandbox_id, "*")
+            subscription = await bus.serve(self._nats, subject, self._operate)
+        except BaseException:
+            sandbox.refuse(NotFound("the sandbox did not start"))
+            await sandbox.close()
+            await self.runtime.destroy(container)
+            raise
+        entry = self._entries[sandbox_id] = Entry(sandbox_id, order, sandbox, subscription, since)
+        self._check_idle(entry)
+        lose = functools.partial(self._lose, entry, "its init process was killed from the host")
+        asyncio.get_running_loop().add_reader(container.blank.pidfd, lose)
+
+    async def _operate(self, message: Msg) -> bus.Reply:
+        *_, sandbox_id, verb = message.subject.split(".")
+        if not (entry := self._entries.get(sandbox_id)):
+            raise NotFound(f"sandbox {sandbox_id} has ended")
+        if verb != "stop":
+            self._check_layers(entry)
+            return await entry.sandbox.handle(verb, message.data)
+        await self._end(entry, "stopped")
+        return wire.Empty()
+
+    def _check_layers(self, entry: Entry) -> None:
+        if layer_health.broken(self._settings.node_dir, entry.sandbox.machine.root.layers, entry.since):
+            self._lose(entry, "the process that served its layers died")
+
+    def _check_idle(self, entry: Entry) -> None:
+        spec = entry.sandbox.machine.spec
+        if (left := spec.idle_timeout + KEYED_GRACE * bool(spec.key) - entry.sandbox.idle_for) > 0:
+            entry.timer = asyncio.get_running_loop().call_later(left, self._check_idle, entry)
+        else:
+            self._end(entry, "idle")
+
+    def _lose(self, entry: Entry, cause: str) -> None:
+        self._end(entry, "lost", SandboxLost(f"sandbox {entry.id} was lost: {cause}"))
+
+    def _end(self, entry: Entry, ending: Ending, error: Error | None = None) -> asyncio.Task[None]:
+        if not entry.ending:
+            asyncio.get_running_loop().remove_reader(entry.sandbox.machine.container.blank.pidfd)
+            if entry.timer:
+                entry.timer.cancel()
+            entry.sandbox.refuse(error or NotFound(f"sandbox {entry.id} has ended ({ending})"))
+            entry.ending = background(self._take_apart(entry, ending, error))
+        return entry.ending
+
+    async def _take_apart(self, entry: Entry, ending: Ending, error: Error | None) -> None:
+        try:
+            await entry.sandbox.close()
+            await self.runtime.destroy(entry.sandbox.machine.container)
+        finally:
+            problem = wire.Problem.of(error) if error else None
+            await append(self._nats, entry.order.answer(events.Ended, [entry.id], ending=ending, problem=problem))
+            del self._entries[entry.id]
+            self._ended[entry.id] = None
+            if len(self._ended) > REMEMBERED:
+                del self._ended[next(iter(self._ended))]
+            background(entry.subscription.unsubscribe())
+
+    async def tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_INTERVAL)
+            if time.monotonic() - self._last_start > TIDY_INTERVAL and not self._starting:
+                await self.runtime.tidy()
+
+
+@asynccontextmanager
+async def serve(keeper_id: int, directory: Path, settings: Settings) -> AsyncIterator[None]:
+    """When this process ends the kernel kills its sandboxes, and whoever started it clears their remains."""
+    nats = await bus.connect(settings)
+    keeper = Keeper(settings, nats, keeper_id, directory)
+    await keeper.runtime.warm_up()
+    await bus.serve(nats, subjects.keeper(settings.node, keeper_id, "*"), keeper.handle)
+    await nats.flush()
+    background(keeper.tidy())
+    yield

@@ -1,0 +1,99 @@
+"""Starting a process in a container: fork, join it, give up every privilege, and only then read the request.
+
+The request (a command's arguments and environment, or a file call) is in a memory file, the *note*, which
+only the child reads, so nothing of one sandbox is left in the heap that the next one's child inherits. If
+the child cannot do as asked, it leaves the cause in the note. The note is closed before sandboxed code runs.
+"""
+
+import ctypes
+import errno
+import fcntl
+import marshal
+import os
+import struct
+import sys
+
+from dsec_common import linux
+from dsec_nodeagent.launcher import calls, kernel
+from dsec_nodeagent.launcher.build import OWN_NAMESPACES
+
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW, SYS_CHROOT,
+# AUDIT_WRITE and SETFCAP, all of them over the sandbox's own user namespace only.
+CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31)
+FAILED = 126
+REPORT = b"\0report\0"
+"""A note that starts with this holds (stage, errno, message). The stage is "enter" (ours) or "run" (the sandbox's)."""
+
+_TIOCSCTTY = 0x540E
+_SECCOMP_MODE_FILTER = 2
+
+
+class Confinement:
+    """What every child gives up."""
+
+    def __init__(self, seccomp: bytes) -> None:
+        with open("/proc/sys/kernel/cap_last_cap", "rb") as last:
+            self._dropped = [number for number in range(int(last.read()) + 1) if number not in CAPABILITIES]
+        self._kept = sum(1 << number for number in CAPABILITIES)
+        self._instructions = ctypes.create_string_buffer(seccomp)
+        program = struct.pack("HP", len(seccomp) // 8, ctypes.addressof(self._instructions))
+        self._program = ctypes.create_string_buffer(program)
+
+    def apply(self, user_namespace: int) -> None:
+        linux.setns(user_namespace, linux.CLONE_NEWUSER)
+        os.setgroups([])
+        os.setresgid(0, 0, 0)
+        os.setresuid(0, 0, 0)
+        linux.prctl(linux.PR_SET_DUMPABLE, 0)
+        for number in self._dropped:
+            linux.prctl(linux.PR_CAPBSET_DROP, number)
+        # Loaded while we still hold SYS_ADMIN inside: it then needs no `no_new_privs`, so su and sudo work.
+        linux.prctl(linux.PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(self._program))
+        kernel.set_capabilities(self._kept)
+
+
+def start(confinement: Confinement, cgroup: str, v1_tasks: list[str], visible: bool, fds: list[int]) -> int:
+    """Returns the child's pid. A child that is not `visible` stays out of the sandbox's pid namespace."""
+    init, user_namespace, note, *streams = fds
+    directory = os.open(cgroup, os.O_PATH)
+    if visible:
+        linux.setns(init, linux.CLONE_NEWPID)
+    try:
+        pid = kernel.fork(linux.CLONE_INTO_CGROUP, directory)
+    except BlockingIOError:  # the sandbox has used all its pids; moving in is slower, but always allowed
+        pid = kernel.fork()
+        v1_tasks = [*v1_tasks, f"{cgroup}/cgroup.procs"]
+    if pid:
+        return pid
+    stage = "enter"
+    try:
+        for path in v1_tasks:  # a thread that moves itself skips the lock that `cgroup.procs` waits on
+            kernel.write_file(path, "0")
+        linux.setns(init, OWN_NAMESPACES | linux.CLONE_NEWNS)
+        linux.unshare(linux.CLONE_NEWCGROUP)
+        os.setsid()
+        request = marshal.loads(os.pread(note, os.fstat(note).st_size, 0))
+        note, user_namespace = _arrange(streams, request.get("numbers", (0, 1, 2)), note, user_namespace)
+        sys.path, sys.meta_path = [], []  # from here an import would load the sandbox's code
+        confinement.apply(user_namespace)
+        os.close(user_namespace)
+        if request.get("terminal"):
+            fcntl.ioctl(0, _TIOCSCTTY, 0)
+        stage = "run"
+        calls.carry_out(request)
+        os._exit(0)
+    except BaseException as error:
+        number = (error.errno or errno.EINVAL) if isinstance(error, OSError) else 0
+        os.pwrite(note, REPORT + marshal.dumps((stage, number, calls.describe(error))), 0)
+    finally:
+        os._exit(FAILED)
+
+
+def _arrange(streams: list[int], numbers: tuple[int, ...], *kept: int) -> list[int]:
+    """Give `streams` their numbers and close all else but `kept`, whose new numbers are returned."""
+    moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 128) for fd in (*kept, *streams)]
+    os.closerange(0, 128)
+    for fd, number in zip(moved[len(kept) :], numbers, strict=True):
+        os.dup2(fd, number)
+    kernel.close_from(moved[len(kept)])
+    return moved[: len(kept)]

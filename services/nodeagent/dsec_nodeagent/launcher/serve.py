@@ -1,0 +1,56 @@
+"""The launcher's loop: one request at a time from the keeper, on descriptor 0."""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import gc
+import marshal
+import os
+import resource
+import struct
+
+from dsec_nodeagent.launcher import build, enter, kernel
+
+MAX_MESSAGE = 1 << 17
+MAX_FDS = 16
+
+
+def main() -> None:
+    for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
+        _signal.signal(number, _signal.SIG_DFL)  # an ignored signal would stay ignored in every sandbox
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    os.umask(0o022)
+    # One byte is too small for a core file, and tells the kernel not to start the host's crash handler.
+    resource.setrlimit(resource.RLIMIT_CORE, (min(1, resource.getrlimit(resource.RLIMIT_CORE)[1] % 2**64),) * 2)
+    keeper = _socket.socket(fileno=0)
+    home = os.pidfd_open(os.getppid())
+    scratch, init, seccomp, oom_score = marshal.loads(keeper.recv(MAX_MESSAGE))
+    kernel.write_file("/proc/self/oom_score_adj", str(oom_score))
+    confinement = enter.Confinement(seccomp)
+    template = build.template(scratch, init)
+    build.go_home(home)
+    first_free = template + 1
+    gc.disable()  # it would dirty shared pages in a child; nothing here makes cycles
+
+    while True:
+        message, ancillary, _, _ = keeper.recvmsg(
+            MAX_MESSAGE, _socket.CMSG_SPACE(4 * MAX_FDS), _socket.MSG_CMSG_CLOEXEC
+        )
+        if not message:
+            return
+        fds = [fd for _, _, data in ancillary for (fd,) in struct.iter_unpack("i", data)]
+        verb, arguments = marshal.loads(message)
+        attached = []
+        result: object
+        try:
+            if verb == "start":
+                result = enter.start(confinement, arguments[0], arguments[1], arguments[2], fds)
+            elif verb == "blank":
+                result, user_namespace = build.blank(template, *arguments)
+                attached = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", user_namespace))]
+            else:
+                result = build.mount_root(fds[0], *arguments)
+            keeper.sendmsg([marshal.dumps((None, result))], attached)
+        except OSError as error:
+            keeper.send(marshal.dumps((str(error), None)))
+        kernel.close_from(first_free)
+        build.go_home(home)
