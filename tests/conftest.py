@@ -42,9 +42,7 @@ class Cluster:
         options = {"text": True, "timeout": 280, **options}
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
-        done = subprocess.run(
-            self.command(*args), env={**self.env, **(env or {})}, capture_output=True, **options
-        )
+        done = subprocess.run(self.command(*args), env={**self.env, **(env or {})}, capture_output=True, **options)
         assert not (check and done.returncode), f"dsec {args} exited with {done.returncode}:\n{done.stderr}"
         return done
 

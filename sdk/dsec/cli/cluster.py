@@ -32,9 +32,7 @@ def _become(command: list[str], store: str | None = None, *, root_to: str | None
     if root_to and os.geteuid():
         if not shutil.which("sudo"):
             raise InvalidRequest(f"root is needed to {root_to}, and sudo is not installed: run this as root")
-        click.echo(
-            f"dsec: using sudo, because root is needed to {root_to}. Clients never need root.", err=True
-        )
+        click.echo(f"dsec: using sudo, because root is needed to {root_to}. Clients never need root.", err=True)
         kept = ",".join(name for name in os.environ if name.upper().startswith(KEPT_BY_SUDO))
         command = [
             "sudo",

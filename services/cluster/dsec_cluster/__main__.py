@@ -47,11 +47,7 @@ def main() -> int:
             options = Options(arguments.nodes, store or str(home / "store"), arguments.max_sandboxes)
             control.up(home, options, arguments.detach)
         case "down":
-            print(
-                f"The cluster in {home} has stopped."
-                if control.down(home)
-                else f"No cluster is running in {home}."
-            )
+            print(f"The cluster in {home} has stopped." if control.down(home) else f"No cluster is running in {home}.")
         case "status":
             print(json.dumps(status(home)))
         case "doctor":

@@ -28,17 +28,11 @@ def own() -> dict[str, Path]:
         _, controllers, path = line.split(":", 2)
         for key in set(controllers.split(",")).intersection(CONTROLLERS) if controllers else [UNIFIED]:
             for mount in table:
-                holds = (
-                    mount.kind == "cgroup2"
-                    if key == UNIFIED
-                    else mount.kind == "cgroup" and key in mount.options
-                )
+                holds = mount.kind == "cgroup2" if key == UNIFIED else mount.kind == "cgroup" and key in mount.options
                 if holds and Path(path).is_relative_to(mount.root):
                     found[key] = mount.point / Path(path).relative_to(mount.root)
     if UNIFIED not in found:
-        raise ClusterError(
-            "no cgroup2 file system is mounted: `mount -t cgroup2 none /sys/fs/cgroup/unified`"
-        )
+        raise ClusterError("no cgroup2 file system is mounted: `mount -t cgroup2 none /sys/fs/cgroup/unified`")
     if found[UNIFIED].name == OTHERS:
         found[UNIFIED] = found[UNIFIED].parent
     return found

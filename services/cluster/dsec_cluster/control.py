@@ -65,9 +65,7 @@ def _launch(home: Path, options: Options) -> subprocess.Popen[bytes]:
     if invoker()[0]:
         env["PYTHONDONTWRITEBYTECODE"] = "1"  # leave no file of root's in the user's installation
     command = programs.python("dsec_cluster.supervisor")
-    if Path(
-        "/run/systemd/system"
-    ).is_dir():  # systemd owns the cgroup tree, and must be asked for a part of it
+    if Path("/run/systemd/system").is_dir():  # systemd owns the cgroup tree, and must be asked for a part of it
         scope = ["systemd-run", "--scope", "--quiet", "--collect", "--description=dsec cluster"]
         command = [*scope, "-p", "Delegate=yes", "-p", "TasksMax=infinity", *command]
     with open(open_private(state.log("supervisor"), os.O_WRONLY | os.O_APPEND), "ab") as log:

@@ -60,26 +60,18 @@ def _cgroups() -> Iterator[Finding]:
 def examine() -> Iterator[Finding]:
     release = os.uname().release
     version = tuple(int(part) for part in re.findall(r"\d+", release)[:2])
-    yield Finding(
-        "Linux {}.{} or newer".format(*KERNEL), version >= KERNEL, f"this is {release}; upgrade the kernel"
-    )
+    yield Finding("Linux {}.{} or newer".format(*KERNEL), version >= KERNEL, f"this is {release}; upgrade the kernel")
     if os.geteuid():
-        yield Finding(
-            "root, through sudo", bool(shutil.which("sudo")), "install sudo, or run `dsec up` as root"
-        )
+        yield Finding("root, through sudo", bool(shutil.which("sudo")), "install sudo, or run `dsec up` as root")
     else:
         held = int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16)
         for name, bit in CAPABILITIES.items():
             yield Finding(name, bool(held >> bit & 1), "in a container, start it with --privileged")
     missing = ", ".join(name for name in MODULES if not importlib.util.find_spec(name))
-    remedy = (
-        f"{sys.executable} lacks {missing}; in the source tree run `make setup` or `pip install '.[node]'`"
-    )
+    remedy = f"{sys.executable} lacks {missing}; in the source tree run `make setup` or `pip install '.[node]'`"
     yield Finding("the [node] extra", not missing, remedy)
     for program, package in PROGRAMS.items():
-        yield Finding(
-            program, bool(shutil.which(program, path=programs.SEARCH_PATH)), f"apt install {package}"
-        )
+        yield Finding(program, bool(shutil.which(program, path=programs.SEARCH_PATH)), f"apt install {package}")
     remedy = "apt install mmdebstrap; it builds the `python` image"
     yield Finding("mmdebstrap", bool(shutil.which("mmdebstrap")), remedy, vital=False)
     for name in ("erofs", "overlay", "fuse", "ext4"):

@@ -23,7 +23,5 @@ def table() -> list[Mount]:
     for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]:
         fields = line.split(b" ")
         kind, _source, options = fields[fields.index(b"-", 6) + 1 :][:3]
-        mounts.append(
-            Mount(_path(fields[3]), _path(fields[4]), os.fsdecode(kind), os.fsdecode(options).split(","))
-        )
+        mounts.append(Mount(_path(fields[3]), _path(fields[4]), os.fsdecode(kind), os.fsdecode(options).split(",")))
     return mounts

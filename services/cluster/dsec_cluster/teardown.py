@@ -105,8 +105,8 @@ def teardown(state: State) -> None:
     tops = {key: Path(top) for key, top in state.cgroups.items()}
     if tops:
         _end_processes(state, tops[cgroups.UNIFIED])
-    _unmount(state.run_dir)
     problems = _sweep(state) if tops else []
+    _unmount(state.run_dir)
     for top in tops.values():
         if not _wait(functools.partial(_removed, top), GRACE):
             raise ClusterError(f"cannot remove the cgroup {top}; run `dsec down` again later")

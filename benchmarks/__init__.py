@@ -1,0 +1,1 @@
+"""Benchmarks of dsec beside other sandboxes. Each file in `measures` is one benchmark."""

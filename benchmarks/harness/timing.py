@@ -1,0 +1,39 @@
+"""Timing work, alone and in parallel."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+
+def percentile(samples: Sequence[float], percent: float) -> float:
+    """By nearest rank, so it is always a time that was measured."""
+    return sorted(samples)[max(math.ceil(len(samples) * percent / 100) - 1, 0)]
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def repeat(work: Callable[[], object], count: int, threads: int) -> None:
+    """Call `work` `count` times in all. The first failure, or Ctrl-C, stops every thread."""
+    turns = iter(range(count))
+    over = threading.Event()
+
+    def worker() -> None:
+        try:
+            while not over.is_set() and next(turns, None) is not None:
+                work()
+        except BaseException:
+            over.set()
+            raise
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for future in [pool.submit(worker) for _ in range(threads)]:
+                future.result()
+        finally:
+            over.set()
