@@ -1,10 +1,15 @@
-"""Images and layers, as lifecycle and the node agent see them."""
+"""Images and layers: what clients, lifecycle and the node agent say to imagefs.
 
+A layer is one tree of files. An image is a stack of layers with a config, named by the digest of both.
+A tag, `name:tag`, points at an image and can be moved.
+"""
+
+import re
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from dsec_schemas.fields import Text
+from dsec_schemas.fields import Name, PathText, Text
 from dsec_schemas.wire import Message, Model
 
 MAX_LAYERS = 480
@@ -13,6 +18,33 @@ MAX_LAYERS = 480
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Reference = Annotated[Text, Field(min_length=1, max_length=512)]
 """What a user calls an image: `name`, `name:tag`, `name@digest` or a source such as `docker://...`."""
+
+SourceDigest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+"""Of a layer's tar, compressed or not: an OCI blob digest or diff id."""
+OwnerId = Annotated[int, Field(ge=0, lt=2**32)]
+
+SOURCES = ("docker://", "docker-daemon:", "docker-archive:", "oci:")
+_TAG = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,254}(:[A-Za-z0-9_][A-Za-z0-9._-]{0,127})?")
+
+
+def full_tag(reference: str) -> str:
+    """`name` is short for `name:latest`. A source is its own tag."""
+    return reference if ":" in reference else f"{reference}:latest"
+
+
+def _tag(text: str) -> str:
+    if not (_TAG.fullmatch(text) or (text.startswith(SOURCES) and text.isprintable())):
+        raise ValueError("an image's name is `name` or `name:tag`, in letters, digits and '._-/'")
+    return full_tag(text)
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/") or ".." in path.split("/"):
+        raise ValueError("the path in the sandbox starts with '/' and holds no '..'")
+    return path
+
+
+Tag = Annotated[Reference, AfterValidator(_tag)]
 
 
 class ImageConfig(Model):
@@ -50,3 +82,121 @@ class Mount(Message):
     """On `node_images(node, "mount")`. Answered by `Empty` once each layer is at `Settings.layer_dir / digest`."""
 
     layers: list[Digest]
+
+
+class ImageInfo(Message):
+    name: str
+    """The tag, as `name:tag`."""
+    digest: Digest
+    layers: list[Digest]
+    config: ImageConfig
+    size: int
+    """Bytes, uncompressed."""
+    created: float
+    notes: list[str] = []
+    """What an import had to change, such as owner ids."""
+
+
+class ImageRequest(Message):
+    """On `images(project, "get")`, answered by `ImageInfo`, and "remove", answered by `Empty`."""
+
+    image: Reference
+    id: Name | None = None
+    """A resent removal with the same id succeeds again."""
+
+
+class ListImages(Message):
+    """On `images(project, "list")`. Answered by `ImageList`."""
+
+    after: str = ""
+
+
+class ImageList(Message):
+    images: list[ImageInfo]
+    """In order of name."""
+    more: bool
+
+
+class PutImage(Message):
+    """On `images(project, "put")`: tag an image made of the project's layers. Answered by `ImageInfo`."""
+
+    holder: Name
+    """The id of this import. Its layers are safe from gc until now, or for six hours."""
+    name: Tag
+    layers: list[Digest] = Field(min_length=1, max_length=4 * MAX_LAYERS)
+    config: ImageConfig = ImageConfig()
+
+
+class LayerInfo(Model):
+    digest: Digest
+    size: int
+    notes: list[str] = []
+
+
+class FindLayer(Message):
+    """On `images(project, "find")`: has the project converted this tar before? Answered by `Converted`."""
+
+    holder: Name
+    source: SourceDigest
+
+
+class Converted(Message):
+    layer: LayerInfo | None = None
+
+
+class Worker(Message):
+    """The answer to `Empty` on `images(project, "worker")`: a node for work that takes several requests.
+
+    Those go to `images(project, f"{node}.{verb}")`.
+    """
+
+    node: Name
+
+
+class Conversion(Model):
+    """How a tar (plain, gzip, zstd, xz or bzip2) becomes a layer."""
+
+    at: Annotated[PathText, AfterValidator(_absolute)] = "/"
+    owner: tuple[OwnerId, OwnerId] | None = None
+    """The user and group of every file, in place of those in the tar."""
+    whiteouts: bool = True
+    """Whether names that start with `.wh.` delete files of lower layers."""
+    source: SourceDigest | None = None
+    """The tar is checked against this, and `FindLayer` then finds the layer by it."""
+
+
+class BeginUpload(Message):
+    """The worker's verb "begin". Answered by `Progress`, which is done once the node has room."""
+
+    id: Name
+    holder: Name
+    conversion: Conversion = Conversion()
+
+
+class Transfer(Message):
+    """The worker's verbs "write" (with the tar's next bytes; answered by `Empty`), "finish" (ask until
+    `Converted` has a layer), "read" (answered by `Progress` and bytes of a download) and "abort"."""
+
+    id: Name
+    offset: int = Field(default=0, ge=0)
+
+
+class BeginDownload(Message):
+    """The worker's verb "export": a layer as an OCI tar. Answered by `Empty`."""
+
+    id: Name
+    layer: Digest
+
+
+class Chore(Message):
+    """The worker's verbs "prefetch" (with an image) and "gc". Ask again until `Progress` is done."""
+
+    id: Name
+    image: Reference | None = None
+
+
+class Progress(Message):
+    done: bool
+    bytes: int = 0
+    """Fetched by a prefetch, or freed by gc."""
+    total: int | None = None

@@ -1,0 +1,58 @@
+"""The imagefs service: one on each node."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+from dsec_common import bus as buses, service
+from dsec_common.settings import Settings
+from dsec_imagefs import events, janitor
+from dsec_imagefs.api import Api
+from dsec_imagefs.cache import Cache
+from dsec_imagefs.chores import Chores
+from dsec_imagefs.fetcher import Fetcher
+from dsec_imagefs.first_use import FirstUse
+from dsec_imagefs.library import Library
+from dsec_imagefs.log import Log
+from dsec_imagefs.mounts import Mounts
+from dsec_imagefs.readahead import ReadAhead
+from dsec_imagefs.remote import Remote
+from dsec_imagefs.resolver import Resolver
+from dsec_imagefs.settings import ImageSettings
+from dsec_imagefs.stores import open_store
+from dsec_schemas.subjects import SYSTEM
+
+
+@contextlib.asynccontextmanager
+async def imagefs(_: Settings) -> AsyncIterator[None]:
+    settings = ImageSettings()
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
+    bus = await buses.connect(settings)
+    log = Log(bus)
+    await log.open()
+    if settings.node not in log.catalog.nodes:
+        await log.append(SYSTEM, events.Joined(node=settings.node))
+
+    cache = Cache(settings.cache_dir, settings.cache_size)
+    service.background(asyncio.to_thread(cache.scan))
+    remote = Remote(open_store(settings.store), log, settings.store_timeout)
+    fetcher = Fetcher(log, remote, cache)
+    mounts = Mounts(settings, fetcher, ReadAhead(log, fetcher))
+    await mounts.start()
+
+    library = Library(settings, log, remote, fetcher)
+    first_use = FirstUse(settings.node, log, library)
+    resolver = Resolver(log, fetcher, library, first_use)
+    chores = Chores(bus, log, remote, fetcher, resolver)
+    await Api(settings.node, log, fetcher, library, resolver, mounts, chores).listen(bus)
+    service.background(janitor.tidy(bus, log, mounts), vital=True)
+    await bus.flush()
+    try:
+        yield  # the FUSE process and the mounts stay, for the next fetcher
+    finally:
+        await bus.close()
+
+
+if __name__ == "__main__":
+    service.run(imagefs)

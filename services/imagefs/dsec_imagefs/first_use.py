@@ -1,0 +1,108 @@
+"""Images that are made when they are first asked for: once, however many ask, on however many nodes."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
+
+from dsec_common.service import background
+from dsec_imagefs import events, python_image
+from dsec_imagefs.catalog import CLAIM_SILENCE
+from dsec_imagefs.library import Library
+from dsec_imagefs.log import Log
+from dsec_schemas.errors import Error, InfrastructureError
+from dsec_schemas.fields import new_id
+from dsec_schemas.images import Conversion, full_tag
+from dsec_schemas.subjects import SYSTEM
+from dsec_schemas.wire import Problem
+
+logger = logging.getLogger(__name__)
+
+_FAILURE_STANDS = 5
+"""Seconds for which everyone who asks gets the last failure. After that the next one starts afresh."""
+
+Importer = Callable[[Library, str, str], Awaitable[object]]
+"""Given the library, a project and a reference, `put`s an image whose name is that reference."""
+
+
+class Recipe(NamedTuple):
+    project: str
+    name: str
+    importer: Importer
+
+
+async def _python(library: Library, project: str, name: str) -> None:
+    path = await asyncio.to_thread(python_image.tar)
+
+    async def pieces() -> AsyncIterator[bytes]:
+        with open(path, "rb") as file:
+            while piece := await asyncio.to_thread(file.read, 2**20):
+                yield piece
+
+    holder = new_id()
+    layer = await library.convert(project, holder, pieces(), Conversion())
+    await library.put(project, holder, name, [layer.digest], python_image.CONFIG)
+
+
+class FirstUse:
+    def __init__(self, node: str, log: Log, library: Library) -> None:
+        self._node, self._log, self._library = node, log, library
+        self._making: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self.importers: dict[str, Importer] = {}
+        """By the start of the references that each one handles, such as "docker://"."""
+
+    def recipe(self, project: str, reference: str) -> Recipe | None:
+        if full_tag(reference) == python_image.NAME:
+            return Recipe(SYSTEM, python_image.NAME, _python)
+        for prefix, importer in self.importers.items():
+            if reference.startswith(prefix):
+                return Recipe(project, reference, importer)
+        return None
+
+    async def advance(self, recipe: Recipe, patience: float) -> None:
+        """See that someone is making the image, and wait a little for it. Raises what made it fail."""
+        key = recipe.project, recipe.name
+        project = (await self._log.current()).projects[recipe.project]
+        failure = project.failures.get(recipe.name)
+        if failure and failure.problem and time.time() < failure.at + _FAILURE_STANDS:
+            raise failure.problem.exception()
+        claim = project.claims.get(recipe.name)
+        free = not claim or claim.node == self._node or time.time() > claim.at + CLAIM_SILENCE
+        if free and key not in self._making:
+            self._making[key] = background(self._make(recipe))
+            self._making[key].add_done_callback(lambda _: self._making.pop(key))
+        if key in self._making:
+            await asyncio.wait([self._making[key]], timeout=patience)
+        else:
+            await asyncio.sleep(min(patience, 0.1))
+
+    async def _make(self, recipe: Recipe) -> None:
+        async def claim() -> None:
+            await self._log.append(recipe.project, events.Claimed(name=recipe.name, node=self._node))
+
+        async def renew() -> None:
+            while True:
+                await asyncio.sleep(CLAIM_SILENCE / 3)
+                with contextlib.suppress(Error):
+                    await claim()
+
+        await claim()
+        project = self._log.catalog.projects[recipe.project]
+        if recipe.name not in project.claims or project.claims[recipe.name].node != self._node:
+            return
+        problem = None
+        renewing = background(renew())
+        try:
+            image = project.tags.get(recipe.name)
+            if not (image and all(map(self._log.catalog.sound, image.layers))):
+                await recipe.importer(self._library, recipe.project, recipe.name)
+        except Error as error:
+            problem = Problem.of(error)
+        except Exception as error:
+            logger.exception("making %s", recipe.name)
+            problem = Problem.of(InfrastructureError(f"cannot make the image {recipe.name}: {error!r}"))
+        finally:
+            renewing.cancel()
+        await self._log.append(recipe.project, events.Released(name=recipe.name, problem=problem))

@@ -1,0 +1,104 @@
+"""The catalog's JetStream stream, and this node's fold of it.
+
+A writer announces each stored event before it answers its client. The announcement and the client's next
+request reach another node over one connection, in that order, so `current` needs no round trip to know
+that it is up to date.
+"""
+
+import asyncio
+import contextlib
+import logging
+
+import nats
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+from nats.js import api, errors
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from dsec_imagefs import events
+from dsec_imagefs.catalog import Catalog
+from dsec_schemas import subjects, wire
+from dsec_schemas.errors import InfrastructureError
+from dsec_schemas.fields import new_id
+
+log = logging.getLogger(__name__)
+
+STREAM = "dsec-images"
+_CHANGED = f"dsec.{subjects.SYSTEM}.imagefs.changed"
+_BUS_ERRORS = (nats.errors.Error, asyncio.TimeoutError)
+_BATCH = 256
+
+
+class Log:
+    folder: str
+    """This catalog's part of the store. Clusters can share a store, and gc stays out of the others' parts."""
+    _announcements: Subscription
+
+    def __init__(self, bus: Client) -> None:
+        self._bus = bus
+        self._js = bus.jetstream(timeout=3)
+        self._reading = asyncio.Lock()
+        self._seen = (-1, -1)
+        self.catalog = Catalog()
+
+    async def open(self) -> None:
+        try:
+            info = await self._js.stream_info(STREAM)
+        except errors.NotFoundError:
+            config = api.StreamConfig(name=STREAM, description=new_id(), subjects=["dsec.*.catalog.*"])
+            with contextlib.suppress(errors.APIError):  # another node was first
+                await self._js.add_stream(config)
+            info = await self._js.stream_info(STREAM)
+        self.folder = str(info.config.description)
+        self._announcements = await self._bus.subscribe(_CHANGED, cb=self._announced)
+        await self.current()
+
+    async def current(self) -> Catalog:
+        """The catalog, with every change that any client has been told is done."""
+        if self._seen != self._news():
+            async with self._reading:
+                if self._seen != (news := self._news()):
+                    await self._read()
+                    self._seen = news
+        return self.catalog
+
+    async def append(self, project: str, event: events.AnyEvent) -> None:
+        """Store and apply an event. Raises the fold's error if the fold rejects it."""
+        subject, payload = f"dsec.{project}.catalog.{event.kind}", wire.encode(event)
+        retry = retry_if_exception_type(_BUS_ERRORS)
+        try:
+            async for attempt in AsyncRetrying(
+                retry=retry, stop=stop_after_delay(8), wait=wait_fixed(0.2), reraise=True
+            ):
+                with attempt:
+                    stored = await self._js.publish(subject, payload)
+        except _BUS_ERRORS as error:
+            raise InfrastructureError(f"cannot write to the image catalog: {error!r}") from None
+        await self._bus.publish(_CHANGED)
+        async with self._reading:
+            if stored.seq == self.catalog.sequence + 1:
+                self.catalog.apply(stored.seq, project, event)
+            elif stored.seq > self.catalog.sequence:
+                await self._read()
+        if problem := self.catalog.outcomes.get((project, event.id)):
+            raise problem.exception()
+
+    def _news(self) -> tuple[int, int]:
+        """Both are counted as bytes arrive, before any handler runs."""
+        return self._announcements.delivered, self._bus.stats["reconnects"]
+
+    async def _announced(self, _: Msg) -> None:
+        await self.current()
+
+    async def _read(self) -> None:
+        try:
+            last = (await self._js.stream_info(STREAM)).state.last_seq
+            while (first := self.catalog.sequence + 1) <= last:
+                numbers = range(first, min(first + _BATCH, last + 1))
+                messages = await asyncio.gather(*(self._js.get_msg(STREAM, number) for number in numbers))
+                for number, message in zip(numbers, messages, strict=True):
+                    project = subjects.project_of(message.subject or "")
+                    self.catalog.apply(number, project, events.parse(message.data or b""))
+        except _BUS_ERRORS as error:
+            raise InfrastructureError(f"cannot read the image catalog: {error!r}") from None
