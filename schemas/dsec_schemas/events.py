@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, TypeAdapter
@@ -66,7 +67,7 @@ class Rejected(Event):
 class About(Event):
     ids: list[str]
 
-    def answer(self, kind: type["R"], ids: list[str], **fields: Any) -> "R":
+    def answer(self, kind: Callable[..., "R"], ids: list[str], **fields: Any) -> "R":
         """The node's report on this order."""
         return kind(project=self.project, batch=self.batch, node=self.node, ids=ids, **fields)
 

@@ -3,6 +3,7 @@
 A failed request is answered with `{"error": {"kind": ..., "message": ...}}`.
 """
 
+import codecs
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -85,6 +86,8 @@ def decode(model: type[M], payload: bytes) -> M:
     try:
         return model.model_validate_json(payload or b"{}")
     except ValidationError as error:
+        if payload.startswith(codecs.BOM_UTF8):
+            raise InvalidRequest("the message starts with a byte order mark, which JSON does not allow") from None
         raise _explain(error) from None
 
 

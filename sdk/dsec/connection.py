@@ -79,7 +79,7 @@ class Link:
                 allow_reconnect=False,  # so that a wrong address fails at once
                 error_cb=note,
                 reconnected_cb=self._resend_all,
-                reconnect_time_wait=0.05,
+                reconnect_time_wait=0,
                 max_reconnect_attempts=1,
                 pending_size=4 * BYTES_IN_FLIGHT,
                 connect_timeout=10,
@@ -108,7 +108,8 @@ class Link:
 
     async def request(self, subject: str, payload: bytes, timeout: float) -> bytes:
         inbox = f"{self._inbox}{next(self._numbers)}"
-        reply = self._waiting[inbox] = self.loop.create_future()
+        reply: asyncio.Future[bytes] = self.loop.create_future()
+        self._waiting[inbox] = reply
         timer = self.loop.call_later(timeout, self._give_up, inbox, "no answer came")
         try:
             if not self._nats.is_connected:

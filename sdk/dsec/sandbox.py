@@ -67,7 +67,7 @@ class AsyncSandbox:
         terminal = DEFAULT_TERMINAL if pty is True else pty or None
         action = wire.build(Command, command=command, timeout=timeout, pty=terminal, **options)
         data, op = None if stdin is None else as_bytes(stdin), await self._channel.operation()
-        await op.start(action, more_input=data != b"", detach=True)
+        await op.start(action, more_input=data is None or len(data) > 0, detach=True)
         if data:
             self._channel.connection.later(op.write(data, close=True))
         return AsyncProcess(op)

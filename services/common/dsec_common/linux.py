@@ -40,7 +40,7 @@ PR_SET_NO_NEW_PRIVS = 38
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mount.argtypes = [ctypes.c_char_p] * 3 + [ctypes.c_ulong, ctypes.c_char_p]
-libc.prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+libc.prctl.argtypes = [ctypes.c_int] + [ctypes.c_void_p] * 4
 
 
 def check(result: int, step: str) -> int:

@@ -48,7 +48,7 @@ def background(work: Coroutine[Any, Any, T], *, vital: bool = False) -> asyncio.
     def done(task: asyncio.Task[T]) -> None:
         _tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            log.error("%s failed", work.__qualname__, exc_info=error)
+            log.error("%r failed", work, exc_info=error)
             if vital:
                 os._exit(1)
 

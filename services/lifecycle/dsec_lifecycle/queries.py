@@ -77,7 +77,8 @@ class Queries:
             return Outcomes(items=[], waiting_for="lifecycle to read the request")
         if not isinstance(batch, Batch):
             raise batch.problem.exception()
-        items, size = [], 0
+        items: list[Outcome] = []
+        size = 0
         for sandbox in batch.sandboxes[wait.after : wait.after + PAGE]:
             if not sandbox.settled:
                 return Outcomes(items=items, waiting_for=None if items else self._scheduler.reason(sandbox))

@@ -66,7 +66,8 @@ class Disks:
             done = subprocess.run([*argv, f"/proc/self/fd/{fd}"], pass_fds=[fd], env=env, capture_output=True)
             if done.returncode:
                 raise OSError(f"mke2fs: {done.stderr.decode(errors='replace').strip()}")
-            blocks, offset = [], 0
+            blocks: list[tuple[int, bytes]] = []
+            offset = 0
             while True:
                 try:
                     offset = os.lseek(fd, offset, os.SEEK_DATA)

@@ -23,10 +23,10 @@ _IN_FLIGHT = 4
 
 
 class Launcher:
-    """Starts its process on first use, and again if that dies."""
+    """Starts its process on first use, and again if that dies. With `filters` it serves sandboxes, else blanks."""
 
-    def __init__(self, scratch: Path, init: str, seccomp: bytes, oom_score: int) -> None:
-        self._settings = (str(scratch), init, seccomp, oom_score)
+    def __init__(self, scratch: Path, init: str, filters: tuple[bytes, bytes] | None = None) -> None:
+        self._settings = (str(scratch), init, filters)
         self._socket: socket.socket | None = None
         self._waiting: deque[asyncio.Future[tuple[Any, list[int]]]] = deque()
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
@@ -36,7 +36,7 @@ class Launcher:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:
                 argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _MAIN, *_PATH]
-                self._process = subprocess.Popen(argv, stdin=theirs, env={}, cwd="/")
+                self._process = subprocess.Popen(argv, stdin=theirs.fileno(), env={}, cwd="/")
             ours.send(marshal.dumps(self._settings))
             asyncio.get_running_loop().add_reader(ours.fileno(), self._receive, ours)
             self._socket = ours
@@ -49,8 +49,8 @@ class Launcher:
                 socket.send_fds(self.open(), [marshal.dumps((verb, arguments))], fds)
             except OSError as error:
                 raise InfrastructureError(f"the launcher did not take a request: {error}") from None
-            self._waiting.append(reply := asyncio.get_running_loop().create_future())
-            return await reply
+            self._waiting.append(asyncio.get_running_loop().create_future())
+            return await self._waiting[-1]
 
     def _receive(self, channel: socket.socket) -> None:
         try:

@@ -74,11 +74,8 @@ class Runtime:
         self.tree = cgroups.Tree(settings.cgroups, settings.node)
         self._ids = IdRanges()
         self._disks = disks.Disks(directory, settings.node_dir)
-        rules = seccomp.compile_filter()
-        # Two launchers, so that no command waits behind a blank. Children inherit the score: when the
-        # host runs out of memory, the kernel picks sandboxed code before any init or service.
-        self._builder = Launcher(directory, init, rules, oom_score=0)
-        self.launcher = Launcher(directory, init, rules, oom_score=500)
+        self._builder = Launcher(directory, init)  # one of its own, so that no command waits behind a blank
+        self.launcher = Launcher(directory, init, seccomp.compile_filters())
         self._blanks = Stock(self._make_blank)
         self._disk_stocks: dict[int, Stock[disks.Disk]] = {}
 

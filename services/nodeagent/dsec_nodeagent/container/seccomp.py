@@ -3,6 +3,8 @@
 import errno
 import os
 import socket
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import pyseccomp
 
@@ -47,7 +49,8 @@ ALLOWED = {
         mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv msgsnd semctl
         semget semop semtimedop shmat shmctl shmdt shmget""",
 }
-FORBIDDEN = "mount umount2 pivot_root setns sethostname setdomainname reboot swapon settimeofday clock_settime"
+LAUNCHER_ONLY = "mount mount_setattr move_mount open_tree setns unshare"
+FORBIDDEN = "umount2 pivot_root sethostname setdomainname reboot swapon settimeofday clock_settime"
 """Programs expect "not permitted" from these."""
 
 FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
@@ -60,35 +63,48 @@ NAMESPACES = (
 )
 _OPTIMIZE, _AS_TREE = 8, 2
 
+Rule = tuple[Any, ...]
+"""An action, the names of calls, and conditions on their arguments."""
 
-def compile_filter() -> bytes:
-    """The filter as BPF. `clone3` is left out because its flags cannot be inspected; libc falls back to `clone`."""
-    rules = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.ENOSYS))
-    rules.set_attr(_OPTIMIZE, _AS_TREE)
-    allow, deny, argument = pyseccomp.ALLOW, pyseccomp.ERRNO(errno.EPERM), pyseccomp.Arg
 
-    def add(action: int, names: str, *conditions: object) -> None:
+def _export(default: int, rules: Iterable[Rule]) -> bytes:
+    compiled = pyseccomp.SyscallFilter(default)
+    compiled.set_attr(_OPTIMIZE, _AS_TREE)
+    for action, names, *conditions in rules:
         for name in names.split():
             if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:  # each architecture lacks a few
-                rules.add_rule(action, name, *conditions)
-
-    add(allow, " ".join(ALLOWED.values()))
-    add(deny, FORBIDDEN)
-    add(pyseccomp.ERRNO(0), "sync")  # it would flush every other sandbox's disk too
-    add(allow, "clone unshare", argument(0, pyseccomp.MASKED_EQ, sum(NAMESPACES), 0))
-    for flag in NAMESPACES:
-        add(deny, "clone unshare", argument(0, pyseccomp.MASKED_EQ, flag, flag))
-    for family in FAMILIES:
-        add(allow, "socket", argument(0, pyseccomp.EQ, family))
-    add(allow, "socketpair", argument(0, pyseccomp.EQ, socket.AF_UNIX))
-    netlink = argument(0, pyseccomp.EQ, socket.AF_NETLINK)
-    add(allow, "socket", netlink, argument(2, pyseccomp.EQ, NETLINK_ROUTE))
-    # To su, sudo and useradd, this error means a kernel without audit, which they accept.
-    add(pyseccomp.ERRNO(errno.EPROTONOSUPPORT), "socket", netlink, argument(2, pyseccomp.GT, NETLINK_ROUTE))
-    for personality in PERSONALITIES:
-        add(allow, "personality", argument(0, pyseccomp.EQ, personality))
-
+                compiled.add_rule(action, name, *conditions)
     with open(os.memfd_create("seccomp"), "w+b") as program:
-        rules.export_bpf(program)
+        compiled.export_bpf(program)
         program.seek(0)
         return program.read()
+
+
+def _allowlist() -> Iterator[Rule]:
+    allow, deny, argument = pyseccomp.ALLOW, pyseccomp.ERRNO(errno.EPERM), pyseccomp.Arg
+    yield allow, " ".join([*ALLOWED.values(), LAUNCHER_ONLY, "clone3"])
+    yield deny, FORBIDDEN
+    yield pyseccomp.ERRNO(0), "sync"  # it would flush every other sandbox's disk too
+    yield allow, "clone", argument(0, pyseccomp.MASKED_EQ, sum(NAMESPACES), 0)
+    for flag in NAMESPACES:
+        yield deny, "clone", argument(0, pyseccomp.MASKED_EQ, flag, flag)
+    for family in FAMILIES:
+        yield allow, "socket", argument(0, pyseccomp.EQ, family)
+    yield allow, "socketpair", argument(0, pyseccomp.EQ, socket.AF_UNIX)
+    netlink = argument(0, pyseccomp.EQ, socket.AF_NETLINK)
+    yield allow, "socket", netlink, argument(2, pyseccomp.EQ, NETLINK_ROUTE)
+    # To su, sudo and useradd, this error means a kernel without audit, which they accept.
+    yield pyseccomp.ERRNO(errno.EPROTONOSUPPORT), "socket", netlink, argument(2, pyseccomp.GT, NETLINK_ROUTE)
+    for personality in PERSONALITIES:
+        yield allow, "personality", argument(0, pyseccomp.EQ, personality)
+
+
+def compile_filters() -> tuple[bytes, bytes]:
+    """Two BPF programs, both of which bind sandboxed code.
+
+    Loading the long allowlist takes a quarter of a millisecond, so the launcher loads it once, with the few
+    calls that it needs itself, and its children inherit it. Each child then loads the short one, which takes
+    those calls away. `clone3` is among them because its flags cannot be inspected; libc falls back to `clone`.
+    """
+    taken_away = [(pyseccomp.ERRNO(errno.EPERM), LAUNCHER_ONLY), (pyseccomp.ERRNO(errno.ENOSYS), "clone3")]
+    return _export(pyseccomp.ERRNO(errno.ENOSYS), _allowlist()), _export(pyseccomp.ALLOW, taken_away)

@@ -19,7 +19,7 @@ from dsec_schemas.images import Root
 from dsec_schemas.operations import Command, Exit, Status
 from dsec_schemas.sandboxes import Spec
 
-DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 KILLED, TIMED_OUT, CANNOT_RUN, NOT_FOUND = 128 + signal.SIGKILL, 124, 126, 127
 MAX_LINGERING = 128
 

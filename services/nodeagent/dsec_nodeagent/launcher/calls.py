@@ -187,12 +187,10 @@ def _connect(port: int) -> None:
             raise OSError(refused, os.strerror(refused), f"port {port}")
     peer.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
     peer.setblocking(False)
-    unsent, reading = memoryview(b""), True
+    fd, unsent, reading = peer.fileno(), memoryview(b""), True
     while True:
-        readable, writable, _ = select.select(
-            [peer, 0] if reading and not unsent else [peer], [peer] if unsent else [], []
-        )
-        if peer in readable:
+        readable, writable, _ = select.select([fd, 0] if reading and not unsent else [fd], [fd] if unsent else [], [])
+        if fd in readable:
             if not (block := peer.recv(BLOCK)):
                 return
             _send([block])

@@ -5,12 +5,10 @@ only the child reads, so nothing of one sandbox is left in the heap that the nex
 the child cannot do as asked, it leaves the cause in the note. The note is closed before sandboxed code runs.
 """
 
-import ctypes
 import errno
 import fcntl
 import marshal
 import os
-import struct
 import sys
 
 from dsec_common import linux
@@ -25,30 +23,28 @@ REPORT = b"\0report\0"
 """A note that starts with this holds (stage, errno, message). The stage is "enter" (ours) or "run" (the sandbox's)."""
 
 _TIOCSCTTY = 0x540E
-_SECCOMP_MODE_FILTER = 2
 
 
 class Confinement:
-    """What every child gives up."""
+    """What this launcher's children give up. Making one gives up the part that they can inherit."""
 
-    def __init__(self, seccomp: bytes) -> None:
+    def __init__(self, allowlist: bytes, taken_away: bytes) -> None:
         with open("/proc/sys/kernel/cap_last_cap", "rb") as last:
             self._dropped = [number for number in range(int(last.read()) + 1) if number not in CAPABILITIES]
         self._kept = sum(1 << number for number in CAPABILITIES)
-        self._instructions = ctypes.create_string_buffer(seccomp)
-        program = struct.pack("HP", len(seccomp) // 8, ctypes.addressof(self._instructions))
-        self._program = ctypes.create_string_buffer(program)
+        self._taken_away = kernel.Filter(taken_away)
+        kernel.write_file("/proc/self/oom_score_adj", "500")  # out of memory, the host picks them before any service
+        os.setgroups([])
+        kernel.Filter(allowlist).load()
 
     def apply(self, user_namespace: int) -> None:
         linux.setns(user_namespace, linux.CLONE_NEWUSER)
-        os.setgroups([])
         os.setresgid(0, 0, 0)
         os.setresuid(0, 0, 0)
         linux.prctl(linux.PR_SET_DUMPABLE, 0)
         for number in self._dropped:
             linux.prctl(linux.PR_CAPBSET_DROP, number)
-        # Loaded while we still hold SYS_ADMIN inside: it then needs no `no_new_privs`, so su and sudo work.
-        linux.prctl(linux.PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(self._program))
+        self._taken_away.load()
         kernel.set_capabilities(self._kept)
 
 

@@ -14,6 +14,7 @@ ID_RANGE = 524_288
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _CLOSE_RANGE, _MOUNT_SETATTR = 428, 429, 435, 436, 442
 _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_IDMAP = 1, 4, 0x100000
+_SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION = 0x20080522
 
 _stack = ctypes.create_string_buffer(16384)
@@ -71,8 +72,22 @@ def close_from(first: int) -> None:
 
 
 def set_capabilities(mask: int) -> None:
-    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
-    check(libc.capset(header, struct.pack("6I", mask, mask, 0, 0, 0, 0)), "drop capabilities")
+    check(
+        libc.capset(struct.pack("Ii", _CAPABILITY_VERSION, 0), struct.pack("6I", mask, mask, 0, 0, 0, 0)),
+        "drop capabilities",
+    )
+
+
+class Filter:
+    """A seccomp program."""
+
+    def __init__(self, bpf: bytes) -> None:
+        self._instructions = ctypes.create_string_buffer(bpf)
+        self._program = struct.pack("HP", len(bpf) // 8, ctypes.addressof(self._instructions))
+
+    def load(self) -> None:
+        """With SYS_ADMIN in hand this needs no `no_new_privs`, so su and sudo keep working."""
+        check(libc.prctl(linux.PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, self._program, 0, 0), "load the seccomp filter")
 
 
 def write_file(path: str, text: str) -> None:

@@ -23,12 +23,13 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (min(1, resource.getrlimit(resource.RLIMIT_CORE)[1] % 2**64),) * 2)
     keeper = _socket.socket(fileno=0)
     home = os.pidfd_open(os.getppid())
-    scratch, init, seccomp, oom_score = marshal.loads(keeper.recv(MAX_MESSAGE))
-    kernel.write_file("/proc/self/oom_score_adj", str(oom_score))
-    confinement = enter.Confinement(seccomp)
-    template = build.template(scratch, init)
-    build.go_home(home)
-    first_free = template + 1
+    scratch, init, filters = marshal.loads(keeper.recv(MAX_MESSAGE))
+    if filters:
+        confinement = enter.Confinement(*filters)
+    else:
+        template = build.template(scratch, init)
+        build.go_home(home)
+    first_free = (home if filters else template) + 1
     gc.disable()  # it would dirty shared pages in a child; nothing here makes cycles
 
     while True:
