@@ -1,8 +1,6 @@
 """The client's side of a sandbox's operations: see `dsec_schemas.operations`."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 from typing import TypeVar
 
 from dsec.connection import Connection
@@ -66,7 +64,7 @@ class Channel:
     async def run(self, action: Command | FileCall, stdin: Data | None = None) -> Result:
         """One operation, from its start to its whole result. If the caller gives up, it is ended."""
         data, op = as_bytes(b"" if stdin is None else stdin), await self.operation()
-        with op.owned():
+        with op:
             if len(data) < 1 << 16 and not (data and isinstance(action, Command) and len(action.command) > 1 << 16):
                 return await op.collect(await op.start(action, data))
             await op.start(action, more_input=True, detach=True)
@@ -86,16 +84,18 @@ class Operation:
         self.exit: Exit | None = None
         self._writing = asyncio.Lock()
 
-    @contextlib.contextmanager
-    def owned(self) -> Iterator[None]:
-        """Afterwards the keeper may drop the operation, and ends it if need be."""
-        try:
-            yield
-        finally:
-            if self.exit and sum(self.offsets) < 1 << 16:
-                self.channel.settled.append(self.id)  # rides on the next request
-            else:
-                self.channel.connection.later(self.channel.ask("release", Release(ops=[self.id]), wire.Empty))
+    def release(self) -> None:
+        """Let the keeper drop the operation, and end it if need be."""
+        if self.exit and sum(self.offsets) < 1 << 16:
+            self.channel.settled.append(self.id)  # rides on the next request
+        else:
+            self.channel.connection.later(self.channel.ask("release", Release(ops=[self.id]), wire.Empty))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     async def start(
         self,

@@ -85,7 +85,7 @@ class AsyncFiles:
     async def _blocks(self, call: FileCall, limit: int | None) -> AsyncGenerator[bytes, None]:
         """Each block is asked for before the one before it is handed over."""
         op = await self._channel.operation()
-        with op.owned():
+        with op:
             block, _ = await op.start(call)
             while True:
                 if limit is not None and op.offsets[0] > limit:
@@ -164,7 +164,7 @@ class AsyncFiles:
 
         block, sent = await asyncio.to_thread(gather), 0
         op = await self._channel.operation()
-        with op.owned():
+        with op:
             await op.start(call, more_input=True, detach=True)
             while block:
                 sent += len(block)

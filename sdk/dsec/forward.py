@@ -53,7 +53,7 @@ class AsyncForward:
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(Error, OSError):
             op = await self._channel.operation()
-            with op.owned():
+            with op:
                 await op.start(self._action, more_input=True, detach=True)
                 sending = asyncio.create_task(_send(reader, op))
                 try:

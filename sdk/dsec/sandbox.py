@@ -67,7 +67,10 @@ class AsyncSandbox:
         terminal = DEFAULT_TERMINAL if pty is True else pty or None
         action = wire.build(Command, command=command, timeout=timeout, pty=terminal, **options)
         data, op = None if stdin is None else as_bytes(stdin), await self._channel.operation()
-        await op.start(action, more_input=data is None or len(data) > 0, detach=True)
+        with contextlib.ExitStack() as unless_started:
+            unless_started.callback(op.release)
+            await op.start(action, more_input=data is None or len(data) > 0, detach=True)
+            unless_started.pop_all()
         if data:
             self._channel.connection.later(op.write(data, close=True))
         return AsyncProcess(op)

@@ -6,11 +6,12 @@ from typing import Any
 
 from faststream import AckPolicy, StreamMessage
 from faststream.nats import JStream, NatsBroker
+from faststream.security import SASLPlaintext
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from dsec_common import bus, consumer
-from dsec_common.settings import Settings
+from dsec_common.settings import SERVICE_USER, Settings
 
 
 async def _undecoded(message: StreamMessage[Msg]) -> Any:
@@ -45,7 +46,8 @@ class Broker:
 
 @asynccontextmanager
 async def connect(settings: Settings) -> AsyncIterator[Broker]:
-    broker = NatsBroker(**bus.options(settings), decoder=_undecoded, apply_types=False, logger=None)
+    security = SASLPlaintext(SERVICE_USER, settings.service_password, use_ssl=False)
+    broker = NatsBroker(**bus.options(settings), security=security, decoder=_undecoded, apply_types=False, logger=None)
     try:
         yield Broker(broker, await broker.connect())
     finally:

@@ -31,8 +31,6 @@ def options(settings: Settings) -> dict[str, Any]:
     """Connection options, for nats-py and for FastStream alike."""
     return {
         "servers": [settings.url],
-        "user": SERVICE_USER,
-        "password": settings.service_password,
         "inbox_prefix": subjects.inbox(subjects.SYSTEM),
         "max_reconnect_attempts": -1,
         "reconnect_time_wait": 0.1,
@@ -41,7 +39,7 @@ def options(settings: Settings) -> dict[str, Any]:
 
 
 async def connect(settings: Settings) -> Client:
-    return await nats.connect(**options(settings))
+    return await nats.connect(user=SERVICE_USER, password=settings.service_password, **options(settings))
 
 
 async def ask(bus: Client, subject: str, request: wire.Model, reply: type[M], timeout: float = 10) -> M:
