@@ -61,7 +61,7 @@ class Agent:
             self._adopt(keeper)
             await self._take_stock(keeper)
         await asyncio.gather(*(self._add_keeper() for _ in range(self._wanted_keepers - len(self._keepers))))
-        await self._nats.subscribe(subjects.ROLL_CALL, cb=lambda _: self._beat())
+        await self._nats.subscribe(subjects.ROLL_CALL, cb=self._beat)
         await self._beat()
         background(self._keep_beating(), vital=True)
 
@@ -207,7 +207,7 @@ class Agent:
         self._changed = True
         self._changes.announce()
 
-    async def _beat(self) -> None:
+    async def _beat(self, _roll_call: Msg | None = None) -> None:
         self._changed = False
         self._capacity.measure()
         room, reason = self._room()
