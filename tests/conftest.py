@@ -20,6 +20,7 @@ import pytest
 import dsec
 
 KEPT_LOGS = []
+IMAGE_DATA = ("store", "nats/jetstream/$G/streams/dsec-images")
 
 
 class Cluster:
@@ -127,19 +128,35 @@ def client(cluster):
     return cluster.client()
 
 
+@pytest.fixture(scope="session")
+def seed(request):
+    """The home of a stopped cluster that has converted the `python` image."""
+    with temporary(request.session) as stopped:
+        stopped.up()
+        stopped.client().create("python").stop()
+        stopped.down()
+        yield stopped.home
+
+
 @pytest.fixture
 def new_cluster(request):
-    """Like `start_cluster`, but the test starts it."""
+    """Like `start_cluster`, but with an empty home, and the test starts it."""
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(temporary(request.session, args, **options))
 
 
 @pytest.fixture
-def start_cluster(new_cluster):
-    """`start_cluster(*up_args, env={}, home="home")` starts a cluster that stops when the test ends."""
+def start_cluster(request, new_cluster):
+    """`start_cluster(*up_args, env={}, home="home")` starts a cluster that stops when the test ends.
 
-    def start(*up_args, **options):
+    It already has the `python` image, unless it is given a store or `seeded=False`.
+    """
+
+    def start(*up_args, seeded=True, **options):
         started = new_cluster(*up_args, **options)
+        if seeded and "--store" not in up_args and "DSEC_STORE" not in started.env:
+            for part in IMAGE_DATA:
+                shutil.copytree(request.getfixturevalue("seed") / part, started.home / part)
         started.up()
         return started
 

@@ -2,7 +2,8 @@
 
 import json
 import subprocess
-import time
+
+from tests.waiting import eventually
 
 
 def test_create_ps_and_stop(cluster, client, job):
@@ -35,10 +36,7 @@ def test_a_waiting_create_shows_progress_and_ctrl_c_undoes_it(start_cluster, ter
     terminal.expect("2/3")
     terminal.type("\x03")
     assert process.wait(60) == 130
-    deadline = time.monotonic() + 30
-    while client.list() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert client.list() == []
+    eventually(lambda: client.list() == [])
 
 
 def test_cp_copies_as_cp_does(cluster, sandbox, tmp_path):

@@ -65,7 +65,7 @@ def test_no_secret_is_on_a_command_line_or_in_a_readable_file(cluster):
 
 
 def test_under_sudo_the_home_is_the_users_and_that_user_is_a_client(start_cluster):
-    cluster = start_cluster(env={"SUDO_UID": NOBODY, "SUDO_GID": NOBODY})
+    cluster = start_cluster(seeded=False, env={"SUDO_UID": NOBODY, "SUDO_GID": NOBODY})
     cluster.home.parent.chmod(0o755)
     for name in (".", "access.json", "logs/lifecycle.log"):
         assert (cluster.home / name).stat().st_uid == NOBODY

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from dsec_cluster.supervisor import back_off
+from tests.waiting import eventually
 
 SERVICES = ["nats", "lifecycle", "placement", "imagefs", "nodeagent"]
 
@@ -192,7 +193,5 @@ def test_a_cluster_whose_home_is_deleted_stops_by_itself(start_cluster):
     status = cluster.status()
     pids = processes(status)
     shutil.rmtree(cluster.home)
-    deadline = time.monotonic() + 60
-    while alive(status["supervisor"]) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    eventually(lambda: not alive(status["supervisor"]), 60)
     assert_gone(cluster, status, pids)

@@ -20,8 +20,9 @@ def _line(event: dict[str, Any]) -> str:
         event.get("reason"),
         event.get("problem", {}).get("message"),
     ]
+    text = printable("  ".join(detail for detail in details if detail))
     when = datetime.fromtimestamp(event["at"]).isoformat(" ", "milliseconds")
-    return f"{event['sequence']:>7}  {when}  {event['type']:9} {printable('  '.join(detail for detail in details if detail))}"
+    return f"{event['sequence']:>7}  {when}  {event['type']:9} {text}"
 
 
 @click.command()

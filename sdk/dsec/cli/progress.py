@@ -17,6 +17,7 @@ DELAY = 0.3
 class Bar:
     def __init__(self, title: str, total: int | None = None, *, of_bytes: bool = False) -> None:
         self._title, self._total, self._of_bytes = title, total, of_bytes
+        self._done = 0
         self._after = time.monotonic() + DELAY
         self._shown: Progress | None = None
         self._stack = contextlib.ExitStack()
@@ -29,14 +30,13 @@ class Bar:
         self._stack.close()
 
     def done(self, amount: int) -> None:
-        if shown := self._show():
-            shown.update(shown.task_ids[0], completed=amount, description=self._title)
+        self._done = amount
+        self._update(self._title)
 
     def waiting_for(self, what: str) -> None:
-        if shown := self._show():
-            shown.update(shown.task_ids[0], description=f"Waiting for {printable(what)}")
+        self._update(f"Waiting for {printable(what)}")
 
-    def _show(self) -> "Progress | None":
+    def _update(self, text: str) -> None:
         if not self._shown and time.monotonic() > self._after and sys.stderr.isatty():
             from rich import progress
             from rich.console import Console
@@ -50,4 +50,5 @@ class Bar:
             shown = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             shown.add_task(self._title, total=self._total)
             self._shown = self._stack.enter_context(shown)
-        return self._shown
+        if self._shown:
+            self._shown.update(self._shown.task_ids[0], completed=self._done, description=text)

@@ -13,12 +13,10 @@ from typing import NamedTuple
 from dsec_cluster import ClusterError, cgroups, programs
 
 KERNEL = (5, 19)
-MODULES = ("faststream", "orjson", "pydantic_settings", "pyfuse3", "pyseccomp", "zstandard")
+MODULES = ("faststream", "isal", "orjson", "pydantic_settings", "pyfuse3", "pyseccomp", "zstandard")
 PROGRAMS = {
     "nats-server": "nats-server",
-    "mkfs.erofs": "erofs-utils",
-    "mkfs.ext4": "e2fsprogs",
-    "fusermount3": "fuse3",
+    "mke2fs": "e2fsprogs",
     "catatonit": "catatonit",
 }
 """Each with its Debian package."""
