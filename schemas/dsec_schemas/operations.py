@@ -56,11 +56,26 @@ class Connect(Model):
     port: Dimension
 
 
+class Screen(Model):
+    """A full VM's display. A screenshot's output is a PNG."""
+
+    kind: Literal["screenshot", "type", "press", "move", "click", "scroll", "down", "up"]
+    text: Annotated[str, Field(max_length=10_000)] | None = None
+    """What to type, or the keys to press together."""
+    x: int | None = None
+    y: int | None = None
+    button: Literal["left", "middle", "right"] = "left"
+    count: int = Field(1, ge=-1000, le=1000)
+
+
+Action = Command | FileCall | Connect | Screen
+
+
 class Start(Message):
     """`start`. Its raw data begins the input. It is answered like a `Read` from offset 0."""
 
     op: OperationId
-    action: Annotated[Command | FileCall | Connect, Field(discriminator="kind")]
+    action: Annotated[Action, Field(discriminator="kind")]
     more_input: bool = False
     detach: bool = False
     """Answer as soon as it has started, and hold its output back for a reader."""

@@ -16,7 +16,8 @@ PAGE = 1000
 LONG_POLL = 5.0
 """The longest that a service holds a request before it answers "not yet"."""
 
-Backend = Literal["container", "microvm", "vm"]
+Backend = Literal["container", "microvm", "vm", "fncall"]
+"""A `fncall` sandbox is a pool of warm interpreters, which the SDK makes by itself."""
 Qos = Literal["latency", "normal", "batch"]
 Phase = Literal["queued", "starting", "running", "stopping", "ended"]
 Ending = Literal["stopped", "idle", "failed", "lost"]
@@ -53,6 +54,8 @@ class Spec(Limits):
     env: Environment = {}
     user: User | None = None
     cwd: PathText | None = None
+    preload: Annotated[list[Annotated[str, Field(pattern=r"^[\w.]{1,200}$")]], Field(max_length=64)] = []
+    """Modules that a `fncall` pool has imported."""
     login: bool = False
     entrypoint: bool = False
     labels: Labels = {}

@@ -1,6 +1,6 @@
 """The JetStream streams. Lifecycle alone declares these two."""
 
-from nats.js.api import DiscardPolicy, RetentionPolicy, StreamConfig
+from nats.js.api import StreamConfig
 
 from dsec_schemas import subjects
 
@@ -8,12 +8,7 @@ REQUESTS = "DSEC_REQUESTS"
 EVENTS = "DSEC_EVENTS"
 
 CONFIGS = (
-    StreamConfig(
-        name=REQUESTS,
-        subjects=[subjects.create("*")],
-        retention=RetentionPolicy.WORK_QUEUE,
-        discard=DiscardPolicy.NEW,  # when full, refuse the sender; never drop what was accepted
-        max_msgs=1_000_000,
-    ),
+    # Not a work queue: killed while one is empty, NATS 2.9 restarts its numbering, and consumers then skip messages.
+    StreamConfig(name=REQUESTS, subjects=[subjects.create("*")], max_age=86400),
     StreamConfig(name=EVENTS, subjects=[subjects.event("*", "*", "*", "*", "*")], duplicate_window=30),
 )

@@ -29,6 +29,11 @@ def sandbox(project: str, sandbox_id: str, verb: str) -> str:
     return f"dsec.{project}.sandbox.{sandbox_id}.{verb}"
 
 
+def calls(project: str, rest: str) -> str:
+    """Function calls, which go straight to a pool."""
+    return f"dsec.{project}.call.{rest}"
+
+
 def inbox(project: str) -> str:
     """The prefix of the reply subjects of a project's clients."""
     return f"dsec.{project}.inbox"
@@ -71,6 +76,7 @@ def client_rights(project: str) -> dict[str, list[str]]:
             create(project),
             lifecycle(project, "*"),
             images(project, ">"),
+            calls(project, ">"),
             sandbox(project, "*", "*"),
         ],
         "subscribe": [f"{inbox(project)}.>"],

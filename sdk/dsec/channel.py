@@ -8,11 +8,10 @@ from dsec.result import Result
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import InvalidRequest, NotFound, SandboxLost
 from dsec_schemas.operations import (
+    Action,
     Command,
-    Connect,
     Control,
     Exit,
-    FileCall,
     Progress,
     Read,
     Release,
@@ -61,7 +60,7 @@ class Channel:
     async def operation(self) -> "Operation":
         return Operation(self, await self.connection.operation_id())
 
-    async def run(self, action: Command | FileCall, stdin: Data | None = None) -> Result:
+    async def run(self, action: Action, stdin: Data | None = None) -> Result:
         """One operation, from its start to its whole result. If the caller gives up, it is ended."""
         data, op = as_bytes(b"" if stdin is None else stdin), await self.operation()
         with op:
@@ -99,7 +98,7 @@ class Operation:
 
     async def start(
         self,
-        action: Command | FileCall | Connect,
+        action: Action,
         data: bytes | memoryview = b"",
         *,
         more_input: bool = False,

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
 from dsec.blocking import Blocking, Forwarded, blocking, blocking_as, iterating, wait
+from dsec.calls import AsyncCalls, Calls
 from dsec.channel import Channel
 from dsec.connection import Connection
 from dsec.images import AsyncImages, Images
@@ -46,11 +47,11 @@ class CreateOptions(TypedDict, total=False):
     """Told, every few seconds, what the request is waiting for."""
 
 
-class AsyncClient:
+class AsyncClient(AsyncCalls):
     """Uses `url` and `token`, else `DSEC_URL` and `DSEC_TOKEN`, else the cluster in `DSEC_HOME`."""
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._connection = Connection(url, token)
+        super().__init__(Connection(url, token))
         self.images = AsyncImages(self._connection)
 
     def __repr__(self) -> str:
@@ -170,7 +171,7 @@ class AsyncClient:
         await self.close()
 
 
-class Client(Blocking[AsyncClient]):
+class Client(Blocking[AsyncClient], Calls):
     __doc__ = AsyncClient.__doc__
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:

@@ -12,6 +12,7 @@ from dsec.forward import AsyncForward, Forward
 from dsec.opening import opening
 from dsec.process import AsyncProcess, AsyncShell, Process, Shell
 from dsec.result import Result
+from dsec.screen import AsyncScreen, Screen
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, NotFound
 from dsec_schemas.operations import Command, Read
@@ -39,6 +40,7 @@ class AsyncSandbox:
         self._channel = Channel(connection, sandbox_id)
         self._forwards: list[AsyncForward] = []
         self.files = AsyncFiles(self._channel)
+        self.screen = AsyncScreen(self._channel)
 
     def __repr__(self) -> str:
         return f"AsyncSandbox({self.id!r})"
@@ -128,6 +130,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     id = Forwarded[str]()
     key = Forwarded[str | None]()
     files = Forwarded[Files]()
+    screen = Forwarded[Screen]()
     run = blocking(AsyncSandbox.run)
     spawn = blocking_as(Process, AsyncSandbox.spawn)
     process = blocking_as(Process, AsyncSandbox.process)

@@ -33,8 +33,8 @@ def test_few_capabilities_and_a_filter(sb):
 @pytest.mark.parametrize(
     "command",
     [
-        "mount -t tmpfs x /mnt",
-        "umount /proc/sys",
+        """python3 -c 'import ctypes; exit(ctypes.CDLL(None).mount(b"x", b"/mnt", b"tmpfs", 0, 0))'""",
+        """python3 -c 'import ctypes; exit(ctypes.CDLL(None).umount2(b"/proc/sys", 2))'""",
         "unshare -U true",
         "unshare -m true",
         "mknod /disk b 7 0",

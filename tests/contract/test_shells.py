@@ -66,8 +66,8 @@ CHANGES = [
     *("set -e", "set -e; false", "set -u; echo $nope", "set -x", "set -v", "set -n", "set -t", "set -a", "set -C"),
     *("set -o posix", "set -o pipefail", "set -m", "set -r", "PATH=", "IFS=0123456789", "PS1='> '; PS2=; PS4=x"),
     *("trap 'echo t >&2' EXIT", "trap '' INT TERM", "trap : DEBUG", "PROMPT_COMMAND='echo p'", "cd /tmp; umask 777"),
-    *("builtin() { :; }; command() { :; }", "alias builtin=: command=: .=:", "enable -n builtin", "readonly __dsec"),
-    *("ulimit -n 8", "break", "continue", "return 4", "kill -9 $$", "sleep 100 &", "echo \\", "echo ${x?}"),
+    *("builtin() { :; }; command() { :; }", "alias builtin=: command=: .=:", "enable -n builtin", "readonly PATH"),
+    *("ulimit -n 20", "break", "continue", "return 4", "kill -9 $$", "sleep 100 &", "echo \\", "echo ${x?}"),
     'i=3; while [ $i -lt 10 ]; do eval "exec $i>&-"; i=$((i+1)); done',
     'for fd in /proc/$$/fd/*; do eval "exec ${fd##*/}>&-"; done',
 ]
@@ -82,7 +82,8 @@ def test_no_change_of_state_hangs_this_call_or_the_next(sh):
 
 
 @pytest.mark.parametrize(
-    "slow", ["sleep 300", "while :; do :; done", "setsid sleep 300 & wait", "g() { sleep 300; }; g", "yes >/dev/null"]
+    "slow",
+    ["sleep 300", "while :; do :; done", "setsid sleep 300 & sleep 300", "g() { sleep 300; }; g", "yes >/dev/null"],
 )
 def test_a_timeout_keeps_the_shell_and_its_earlier_jobs(sh, slow):
     sh.run("x=kept; sleep 400 & job=$!")

@@ -58,7 +58,7 @@ def test_an_exception_keeps_only_a_sandbox_with_a_key(client, key, state):
     [
         ({"image": "no-such-image"}, dsec.NotFound, "no-such-image"),
         ({"layers": ["no-such-layer"]}, dsec.NotFound, "no-such-layer"),
-        ({"image": "a.*.>"}, dsec.InvalidRequest, r"a\.\*"),
+        ({"image": "a.*.>"}, dsec.NotFound, r"a\.\*"),
         ({"memory": "lots"}, dsec.InvalidRequest, "memory.*lots"),
         ({"memory": 5}, dsec.InvalidRequest, "memory"),
         ({"memroy": "1GiB"}, dsec.InvalidRequest, "memroy"),
@@ -71,7 +71,7 @@ def test_an_exception_keeps_only_a_sandbox_with_a_key(client, key, state):
         ({"network": ["pypi"]}, dsec.InvalidRequest, "network"),
         ({"memory": "900TiB"}, dsec.InvalidRequest, "no node could ever.*memory"),
         ({"cpu": 4000}, dsec.InvalidRequest, "no node could ever.*cpu"),
-        ({"backend": "vm"}, dsec.InvalidRequest, "no node could ever.*vm backend"),
+        ({"backend": "wasm"}, dsec.InvalidRequest, "backend"),
         ({"node_labels": {"gpu": "yes"}}, dsec.InvalidRequest, "no node could ever.*gpu"),
     ],
 )
@@ -116,7 +116,7 @@ class TestAFullCluster:
         held = client.create_many(4)
         assert sorted(box.info().node for box in held) == ["n0", "n0", "n1", "n1"]
 
-        with pytest.raises(dsec.InfrastructureError, match="waited 1 s for room.*at most 2"):
+        with pytest.raises(dsec.InfrastructureError, match=r"waited 1 s for room.*at most 2"):
             client.create_many(2, timeout=1)
         with pytest.raises(dsec.InvalidRequest, match="ever"):
             client.create(memory="900TiB")

@@ -104,6 +104,7 @@ def test_a_client_cannot_act_as_the_platform(cluster):
         await bus.subscribe("dsec._system.inbox.>")
         await bus.subscribe("dsec.default.sandbox.>")
         await bus.flush()
+        await bus.flush()  # the first can overtake what is still buffered
         assert len([error for error in errors if "permissions violation" in error]) == 5
 
     talk(cluster, conversation)

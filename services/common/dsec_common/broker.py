@@ -1,7 +1,6 @@
 """FastStream, as lifecycle and placement use it."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from faststream import AckPolicy, StreamMessage
@@ -44,11 +43,7 @@ class Broker:
         await self.nats.flush()
 
 
-@asynccontextmanager
-async def connect(settings: Settings) -> AsyncIterator[Broker]:
+async def connect(settings: Settings) -> Broker:
     security = SASLPlaintext(SERVICE_USER, settings.service_password, use_ssl=False)
     broker = NatsBroker(**bus.options(settings), security=security, decoder=_undecoded, apply_types=False, logger=None)
-    try:
-        yield Broker(broker, await broker.connect())
-    finally:
-        await broker.stop()
+    return Broker(broker, await broker.connect())

@@ -38,6 +38,8 @@ def run(service: Callable[[Settings], AbstractAsyncContextManager[object]]) -> N
                 with open(int(ready), "wb") as pipe:
                     pipe.write(b"1")
             await stop.wait()
+        logging.shutdown()
+        os._exit(0)  # every service survives a kill, so there is nothing to gain by unwinding its tasks
 
     uvloop.run(main())
 

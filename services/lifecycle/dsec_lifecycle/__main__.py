@@ -15,22 +15,22 @@ from dsec_schemas import streams, subjects
 
 @asynccontextmanager
 async def serve(settings: Settings) -> AsyncIterator[None]:
-    async with broker.connect(settings) as bus:
-        journal = Journal(bus.nats)
-        scheduler = Scheduler(bus.nats, journal)
-        admission = Admission(journal, scheduler)
-        upkeep = Upkeep(bus.nats, journal, scheduler, settings.node_timeout)
-        await journal.open()
-        for batch in dict.fromkeys(sandbox.batch for sandbox in journal.state.live.values() if not sandbox.settled):
-            scheduler.add(batch)
-        bus.listen(subjects.heartbeat("*"), upkeep.hear)
-        bus.serve(subjects.lifecycle("*", "*"), Queries(journal, scheduler, admission).handle)
-        bus.work(streams.REQUESTS, subjects.create("*"), "lifecycle", admission.admit)
-        await bus.start()
-        await bus.nats.publish(subjects.ROLL_CALL)
-        service.background(scheduler.run(), vital=True)
-        service.background(upkeep.run(), vital=True)
-        yield
+    bus = await broker.connect(settings)
+    journal = Journal(bus.nats)
+    scheduler = Scheduler(bus.nats, journal)
+    admission = Admission(journal, scheduler)
+    upkeep = Upkeep(bus.nats, journal, scheduler, settings.node_timeout)
+    await journal.open()
+    for batch in dict.fromkeys(sandbox.batch for sandbox in journal.state.live.values() if not sandbox.settled):
+        scheduler.add(batch)
+    bus.listen(subjects.heartbeat("*"), upkeep.hear)
+    bus.serve(subjects.lifecycle("*", "*"), Queries(journal, scheduler, admission).handle)
+    bus.work(streams.REQUESTS, subjects.create("*"), "lifecycle", admission.admit)
+    await bus.start()
+    await bus.nats.publish(subjects.ROLL_CALL)
+    service.background(scheduler.run(), vital=True)
+    service.background(upkeep.run(), vital=True)
+    yield
 
 
 service.run(serve)

@@ -25,10 +25,12 @@ from dsec_nodeagent.capacity import MAX_STARTING, Capacity
 from dsec_nodeagent.container.cgroups import Tree
 from dsec_nodeagent.keepers import Keeper, Keepers
 from dsec_nodeagent.messages import Held, Launched
+from dsec_nodeagent.vm import support
 from dsec_schemas import events, streams, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.images import Mount
 from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Heartbeat
+from dsec_schemas.sandboxes import Backend
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=wire.Model)
@@ -44,6 +46,7 @@ class Agent:
     def __init__(self, settings: Settings, nats: Client) -> None:
         self._settings, self._nats, self._node = settings, nats, settings.node
         self._layer_dir = str(settings.layer_dir)
+        self._backends: list[Backend] = ["container", "fncall", *support.backends()]
         self._capacity = Capacity(settings)
         tree = Tree(settings.cgroups, settings.node)
         tree.prepare(self._capacity.memory, self._capacity.pids)
@@ -217,7 +220,7 @@ class Agent:
             node=self._node,
             at=time.time_ns(),
             keepers=sorted(self._processes.alive),
-            backends=["container"],
+            backends=self._backends,
             labels=self._settings.node_labels,
             largest=self._capacity.largest,
             capacity=self._capacity.sandboxes,

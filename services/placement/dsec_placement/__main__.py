@@ -31,14 +31,14 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
         await informed.wait()
         return Placements(answers=[fleet.place(ask, time.monotonic()) for ask in wire.decode(Place, message.data).asks])
 
-    async with broker.connect(settings) as bus:
-        bus.listen(subjects.heartbeat("*"), hear)
-        bus.serve(subjects.place("*"), place, queue="placement")
-        await bus.start()
-        await bus.nats.publish(subjects.ROLL_CALL)
-        await asyncio.sleep(ROLL_CALL_WAIT)
-        informed.set()
-        yield
+    bus = await broker.connect(settings)
+    bus.listen(subjects.heartbeat("*"), hear)
+    bus.serve(subjects.place("*"), place, queue="placement")
+    await bus.start()
+    await bus.nats.publish(subjects.ROLL_CALL)
+    await asyncio.sleep(ROLL_CALL_WAIT)
+    informed.set()
+    yield
 
 
 service.run(serve)

@@ -4,6 +4,7 @@ The unified hierarchy always holds the whole tree, because only it can kill a co
 started. Where the host has a controller on v1, the tree stands there too, down to the sandbox.
 """
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -149,6 +150,34 @@ class Group:
         if "memory" in self._tree.v1:
             return int(read(f"{self.path('memory')}/memory.max_usage_in_bytes")) >= size * 0.95
         return _count(f"{self.unified}/memory.events", "oom") > 0
+
+    async def freeze(self) -> None:
+        """Returns once every process has stopped. One that is stuck in a read of the store stops when that ends."""
+        write(f"{self.unified}/cgroup.freeze", 1)
+        for attempt in range(30):
+            if _count(f"{self.unified}/cgroup.events", "frozen"):
+                return
+            await asyncio.sleep(min(0.001 * attempt**2, 0.2))
+
+    def thaw(self) -> None:
+        if "memory" not in self._tree.v1:
+            with contextlib.suppress(FileNotFoundError):
+                write(f"{self.unified}/memory.swap.max", 0)
+        write(f"{self.unified}/cgroup.freeze", 0)
+
+    def memory(self) -> int:
+        return int(read(f"{self.path('memory')}/memory.{'usage_in_bytes' if 'memory' in self._tree.v1 else 'current'}"))
+
+    def reclaim(self) -> int:
+        """Push its memory out to files and swap. Blocks; returns the bytes freed."""
+        before, path = self.memory(), self.path("memory")
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):  # not all of it could go; no swap accounting
+            if "memory" in self._tree.v1:
+                write(f"{path}/memory.force_empty", 1)
+            else:
+                write(f"{path}/memory.swap.max", "max")
+                write(f"{path}/memory.reclaim", before)
+        return max(0, before - self.memory())
 
     def kill(self) -> None:
         with contextlib.suppress(FileNotFoundError):

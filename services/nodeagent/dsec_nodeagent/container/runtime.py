@@ -156,13 +156,23 @@ class Container:
     def __init__(
         self, runtime: Runtime, blank: Blank, disk: disks.Disk, group: cgroups.Group, found: list[str]
     ) -> None:
-        self._launcher = runtime.launcher
+        self._runtime, self._launcher = runtime, runtime.launcher
         self.blank, self.disk, self.group = blank, disk, group
         self.found = found
         """Which of the shells and the working directory the image has."""
         self.shell = next((path for path in SHELLS if path in found), None)
         self._numbers = itertools.count()
         self._occupied: list[str] = []
+
+    async def destroy(self) -> None:
+        await self._runtime.destroy(self)
+
+    async def pause(self) -> int:
+        await self.group.freeze()
+        return await asyncio.to_thread(self.group.reclaim)
+
+    def resume(self) -> None:
+        self.group.thaw()
 
     def new_cgroup(self) -> str:
         """For one command. Also removes those of earlier commands whose background jobs have ended."""

@@ -7,30 +7,27 @@ from collections.abc import Awaitable, Callable
 
 from dsec_common.bus import Reply
 from dsec_common.service import background
-from dsec_nodeagent.keeper import process
+from dsec_nodeagent.keeper.backend import Runner
 from dsec_nodeagent.keeper.ledger import Ledger
-from dsec_nodeagent.keeper.machine import Machine
 from dsec_nodeagent.keeper.operation import Operation
-from dsec_nodeagent.keeper.shell import Shell
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded
-from dsec_schemas.operations import Command, Control, Exit, FileCall, Progress, Read, Release, Start, Write
+from dsec_schemas.operations import Command, Control, FileCall, Progress, Read, Release, Start, Write
 
 log = logging.getLogger(__name__)
 
-MAX_RUNNING, MAX_FILE_CALLS, MAX_SHELLS = 256, 16, 64
+MAX_RUNNING, MAX_FILE_CALLS = 256, 16
 """At once, in one sandbox. More commands and file calls wait their turn."""
 
 ENTRYPOINT = "entrypoint-0"
 
 
 class Sandbox:
-    def __init__(self, machine: Machine, first_use: Callable[[], Awaitable[object]] | None) -> None:
-        self.machine = machine
+    def __init__(self, runner: Runner, first_use: Callable[[], Awaitable[object]] | None) -> None:
+        self.runner = runner
         self._first_use = first_use
         self._use: asyncio.Future[object] | None = None
         self._ledger = Ledger()
-        self._shells: dict[str, Shell] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._running, self._file_calls = asyncio.Semaphore(MAX_RUNNING), asyncio.Semaphore(MAX_FILE_CALLS)
         self._busy = 0
@@ -46,15 +43,9 @@ class Sandbox:
         self._busy += change
         self._active = time.monotonic()
 
-    async def prepare(self) -> None:
-        """Check the user, make the working directory, and start the entry point."""
-        machine = self.machine
-        if machine.user or machine.cwd not in machine.container.found:
-            op = Operation(Start(op="prepare-0", action=FileCall(kind="stat", path="/")), b"")
-            await process.run_call(machine, op, {"kind": "prepare", "path": "", "mode": None})
-        if machine.spec.entrypoint and (argv := machine.root.config.entrypoint + machine.root.config.cmd):
-            command = Command(command=argv, timeout=30 * 86400, max_output=1 << 20)
-            await self._begin(Start(op=ENTRYPOINT, action=command, more_input=True), b"").wait_started()
+    async def start_entrypoint(self, argv: list[str]) -> None:
+        command = Command(command=argv, timeout=30 * 86400, max_output=1 << 20)
+        await self._begin(Start(op=ENTRYPOINT, action=command, more_input=True), b"").wait_started()
 
     async def handle(self, verb: str, payload: bytes) -> Reply:
         self._activity(+1)
@@ -82,8 +73,8 @@ class Sandbox:
                 release = wire.decode(Release, payload)
                 for op_id in release.ops:
                     self._ledger.forget(op_id)
-                if shell := self._shells.pop(release.shell or "", None):
-                    await shell.close()
+                if release.shell:
+                    await self.runner.close_shell(release.shell)
             case _:
                 raise InvalidRequest(f"a sandbox has no operation {verb!r}")
         return wire.Empty()
@@ -106,13 +97,12 @@ class Sandbox:
         action = request.action
         if request.detach and not isinstance(action, FileCall) and self._running.locked():
             raise QuotaExceeded(f"the sandbox already runs {MAX_RUNNING} commands and connections")
-        if isinstance(action, Command) and action.shell:
-            if not isinstance(action.command, str) or action.pty or data or request.more_input:
-                raise InvalidRequest("a command for a shell is a string, and has no terminal and no input")
-            if action.shell not in self._shells:
-                if len(self._shells) >= MAX_SHELLS:
-                    raise QuotaExceeded(f"the sandbox already has {MAX_SHELLS} shells; close one")
-                self._shells[action.shell] = Shell(self.machine)
+        if (
+            isinstance(action, Command)
+            and action.shell
+            and (not isinstance(action.command, str) or action.pty or data or request.more_input)
+        ):
+            raise InvalidRequest("a command for a shell is a string, and has no terminal and no input")
         op = self._ledger.held[request.op] = Operation(request, data)
         self._tasks.add(task := background(self._carry_out(op)))
         task.add_done_callback(self._tasks.discard)
@@ -128,7 +118,7 @@ class Sandbox:
             async with self._file_calls if isinstance(op.action, FileCall) else self._running:
                 if self._gone or op.cancelled:
                     raise self._gone or NotFound(f"operation {op.id} was cancelled")
-                op.finish(await self._run(op))
+                op.finish(await self.runner.run(op))
         except Error as error:
             op.finish(error)
         except Exception as error:
@@ -140,15 +130,6 @@ class Sandbox:
             if len(self._ledger.held) > 2:
                 self._ledger.trim()
 
-    async def _run(self, op: Operation) -> Exit:
-        if not op.command:
-            return await process.run_call(self.machine, op, op.action.model_dump())
-        if not op.command.shell:
-            return await process.run_command(self.machine, op, op.command)
-        if not (shell := self._shells.get(op.command.shell)):
-            raise NotFound("the shell was closed")
-        return await shell.run(op, op.command)
-
     def refuse(self, reason: Error) -> None:
         """Fail every operation, now and later, with `reason`."""
         self._gone = reason
@@ -158,10 +139,8 @@ class Sandbox:
                 op.cancel()
 
     async def close(self) -> None:
-        """After `refuse`. Returns once nothing can start another process."""
-        self.machine.container.group.kill()
+        """After `refuse`. Returns once nothing of it is left."""
+        self.runner.kill()
         if self._tasks:
             await asyncio.wait(self._tasks)
-        for shell in self._shells.values():
-            await shell.close()
-        self.machine.close()
+        await self.runner.destroy()

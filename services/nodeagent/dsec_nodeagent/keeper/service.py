@@ -17,8 +17,9 @@ from dsec_common import bus, layer_health
 from dsec_common.event_log import append
 from dsec_common.service import background
 from dsec_common.settings import Settings
+from dsec_nodeagent import backends
 from dsec_nodeagent.container.runtime import Runtime
-from dsec_nodeagent.keeper.machine import Machine, working_directory
+from dsec_nodeagent.keeper.backend import Backend, Host
 from dsec_nodeagent.keeper.sandbox import Sandbox
 from dsec_nodeagent.messages import Held, Launched
 from dsec_schemas import events, subjects, wire
@@ -50,6 +51,8 @@ class Keeper:
     def __init__(self, settings: Settings, nats: Client, keeper_id: int, directory: Path) -> None:
         self._settings, self._nats, self._id = settings, nats, keeper_id
         self.runtime = Runtime(settings, keeper_id, directory)
+        self._host = Host(settings, nats, directory, self.runtime)
+        self._backends: dict[str, Backend] = {}
         self._entries: dict[str, Entry] = {}
         self._starting: dict[str, asyncio.Task[Error | None]] = {}
         self._ended: dict[str, None] = {}
@@ -96,25 +99,22 @@ class Keeper:
         return None
 
     async def _build(self, sandbox_id: str, order: events.Assigned) -> None:
-        spec, root, since = order.spec, order.root, time.time()
-        container = await self.runtime.create(
-            sandbox_id, order.project, spec, root.layers, working_directory(spec, root)
-        )
+        spec, config, since = order.spec, order.root.config, time.time()
+        if spec.backend not in self._backends:
+            self._backends[spec.backend] = backends.load(spec.backend, self._host)
+        runner = await self._backends[spec.backend].create(sandbox_id, order, functools.partial(self._lose, sandbox_id))
         used = functools.partial(append, self._nats, order.answer(events.Used, [sandbox_id])) if spec.key else None
-        sandbox = Sandbox(Machine(container, spec, root, self._settings.node_dir), used)
+        sandbox = Sandbox(runner, used)
         try:
-            await sandbox.prepare()
-            subject = subjects.sandbox(order.project, sandbox_id, "*")
-            subscription = await bus.serve(self._nats, subject, self._operate)
+            if spec.entrypoint and (argv := config.entrypoint + config.cmd):
+                await sandbox.start_entrypoint(argv)
+            subscription = await bus.serve(self._nats, subjects.sandbox(order.project, sandbox_id, "*"), self._operate)
         except BaseException:
             sandbox.refuse(NotFound("the sandbox did not start"))
             await sandbox.close()
-            await self.runtime.destroy(container)
             raise
         entry = self._entries[sandbox_id] = Entry(sandbox_id, order, sandbox, subscription, since)
         self._check_idle(entry)
-        lose = functools.partial(self._lose, entry, "its init process was killed from the host")
-        asyncio.get_running_loop().add_reader(container.blank.pidfd, lose)
 
     async def _operate(self, message: Msg) -> bus.Reply:
         *_, sandbox_id, verb = message.subject.split(".")
@@ -127,22 +127,22 @@ class Keeper:
         return wire.Empty()
 
     def _check_layers(self, entry: Entry) -> None:
-        if layer_health.broken(self._settings.node_dir, entry.sandbox.machine.root.layers, entry.since):
-            self._lose(entry, "the process that served its layers died")
+        if layer_health.broken(self._settings.node_dir, entry.order.root.layers, entry.since):
+            self._lose(entry.id, "the process that served its layers died")
 
     def _check_idle(self, entry: Entry) -> None:
-        spec = entry.sandbox.machine.spec
+        spec = entry.order.spec
         if (left := spec.idle_timeout + KEYED_GRACE * bool(spec.key) - entry.sandbox.idle_for) > 0:
             entry.timer = asyncio.get_running_loop().call_later(left, self._check_idle, entry)
         else:
             self._end(entry, "idle")
 
-    def _lose(self, entry: Entry, cause: str) -> None:
-        self._end(entry, "lost", SandboxLost(f"sandbox {entry.id} was lost: {cause}"))
+    def _lose(self, sandbox_id: str, cause: str) -> None:
+        if entry := self._entries.get(sandbox_id):
+            self._end(entry, "lost", SandboxLost(f"sandbox {entry.id} was lost: {cause}"))
 
     def _end(self, entry: Entry, ending: Ending, error: Error | None = None) -> asyncio.Task[None]:
         if not entry.ending:
-            asyncio.get_running_loop().remove_reader(entry.sandbox.machine.container.blank.pidfd)
             if entry.timer:
                 entry.timer.cancel()
             entry.sandbox.refuse(error or NotFound(f"sandbox {entry.id} has ended ({ending})"))
@@ -152,7 +152,6 @@ class Keeper:
     async def _take_apart(self, entry: Entry, ending: Ending, error: Error | None) -> None:
         try:
             await entry.sandbox.close()
-            await self.runtime.destroy(entry.sandbox.machine.container)
         finally:
             problem = wire.Problem.of(error) if error else None
             await append(self._nats, entry.order.answer(events.Ended, [entry.id], ending=ending, problem=problem))

@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import termios
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from dsec_schemas.operations import Command, Exit
 
 PROBE_INTERVAL = 0.2
 INTERRUPT_TRIES, INTERRUPT_PAUSE = 10, 0.03
+_ANSWER = re.compile(rb"(\d{1,18}) (\d{1,3})")
 _WEDGED = Ending(1, False, Report("run", 5, "the shell stopped answering and was ended"))
 
 
@@ -42,7 +44,7 @@ class Session:
         self._changes = Changes()
         self._closing = contextlib.ExitStack()
         self._number = self._status = 0
-        self._answer: list[bytes] | None = None
+        self._answer: int | None = None
 
     async def start(self, command: Command) -> None:
         machine = self._machine
@@ -80,23 +82,24 @@ class Session:
             os.write(self._lines, f"{line}\n".encode())
 
     def _ask_status(self) -> None:
-        self._say(f"{self._builtin} echo {self._number} $? ${{__dsec-}} >&{self._fds[2]}")
+        self._say(f"{self._builtin} echo {self._number} $? >&{self._fds[2]}")
 
     def _hear(self, data: bytes) -> None:
-        for words in map(bytes.split, data[-4096:].splitlines()):
-            if len(words) > 1 and words[0] == b"%d" % self._number and words[1].isdigit() and len(words[1]) < 4:
-                self._answer = self._answer or words[1:]
+        for line in data[-4096:].splitlines():
+            if self._answer is None and (match := _ANSWER.fullmatch(line)) and int(match[1]) == self._number:
+                self._answer = int(match[2]) % 256
                 self._changes.announce()
 
     def _settled(self) -> bool:
         return self._answer is not None or self.child.ended.done()
 
     async def run(self, op: Operation, command: Command, watch: Watch) -> Ending | None:
-        """None if the shell could not even begin it."""
+        """None if earlier commands have left the shell unable even to begin it."""
         await self._leave_jobs_behind()
         assert isinstance(command.command, str)
         os.ftruncate(self._script, 0)
         os.pwrite(self._script, command.command.encode() + b"\n", 0)
+        os.utime(self._script, (0, 0))  # its access time then tells whether the shell has read it
         for stream, source in enumerate(self._sources[:2]):
             source.detach()  # what background jobs printed between commands belongs to neither
             op.attach(stream, source)
@@ -105,20 +108,24 @@ class Session:
         self._answer = None
         restore = f"({self._builtin} exit {self._status}) && :; " if self._status else ""
         self._say(
-            f"__dsec=; {{ __dsec=1; {restore}{self._builtin} . /proc/self/fd/{copy} "
+            f"{{ {restore}{self._builtin} . /proc/self/fd/{copy} "
             f"2>&{1 if command.merge_stderr else err} {err}>&-; }} "
             f"</dev/null >&{out} {copy}<&{script} {out}>&- {status}>&- {script}<&-"
         )
         self._ask_status()
         op.started, op.on_cancel = True, self._changes.announce
         try:
-            return await self._await_end(op, command, watch)
+            ending = await self._await_end(op, command, watch)
         finally:
             op.sources = {}
             for source in self._sources[:2]:
                 source.detach()
+        if os.fstat(self._script).st_atime or watch.timed_out or op.cancelled or self._number == 1:
+            return ending
+        await self._end()
+        return None
 
-    async def _await_end(self, op: Operation, command: Command, watch: Watch) -> Ending | None:
+    async def _await_end(self, op: Operation, command: Command, watch: Watch) -> Ending:
         clock: Callable[[], float] = asyncio.get_running_loop().time
         deadline, probed = clock() + command.timeout, False
         while not await self._changes.until(
@@ -140,10 +147,7 @@ class Session:
         self._sources[2].drain()
         if self._answer is None:
             return self.child.ended.result()
-        if len(self._answer) == 1 and not watch.timed_out:
-            await self._end()
-            return None
-        self._status = int(self._answer[0]) % 256
+        self._status = self._answer
         return Ending(self._status, False, None)
 
     async def _leave_jobs_behind(self) -> None:
@@ -187,9 +191,6 @@ class Shell:
             if op.cancelled:
                 ending = Ending(KILLED, True, None)
             while ending is None:
-                if fresh:  # even a new shell cannot run it
-                    ending = _WEDGED
-                    break
                 if not self._session or self._session.child.ended.done():
                     self._drop()
                     session = Session(self._machine)

@@ -1,0 +1,54 @@
+"""What a keeper needs of a backend. Everything that is the same on all of them is in `sandbox.Sandbox`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from nats.aio.client import Client
+
+from dsec_common.settings import Settings
+from dsec_nodeagent.container.runtime import Runtime
+from dsec_nodeagent.keeper.operation import Operation
+from dsec_schemas.events import Assigned
+from dsec_schemas.operations import Exit
+
+
+class Runner(Protocol):
+    """One started sandbox."""
+
+    async def run(self, op: Operation) -> Exit:
+        """Carry out one operation: feed it `op.input`, give its output to `op.print`, and set `op.started`.
+
+        Each operation is passed once. What the sandboxed code did is an `Exit`; anything else is an `Error`.
+        It returns soon after `op.cancel`.
+        """
+
+    async def close_shell(self, name: str) -> None: ...
+
+    async def pause(self) -> int:
+        """Stop it in its tracks and give its memory back to the host. Returns how many bytes that freed."""
+
+    async def resume(self) -> None: ...
+
+    def kill(self) -> None:
+        """Make every `run` return, paused or not."""
+
+    async def destroy(self) -> None:
+        """After `kill`, once every `run` has returned. Leaves no process, mount or cgroup."""
+
+
+class Backend(Protocol):
+    async def create(self, sandbox_id: str, order: Assigned, lose: Callable[[str], None]) -> Runner:
+        """The order's layers are mounted. The runner calls `lose`, with the cause, if the host takes it away."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a backend is made with."""
+
+    settings: Settings
+    nats: Client
+    directory: Path
+    """The keeper's own: a tmpfs that is unmounted, with all below it, when the keeper ends."""
+    runtime: Runtime

@@ -1,0 +1,79 @@
+"""The container backend."""
+
+import asyncio
+from collections.abc import Callable
+
+from dsec_nodeagent.keeper import process
+from dsec_nodeagent.keeper.backend import Host
+from dsec_nodeagent.keeper.machine import Machine, working_directory
+from dsec_nodeagent.keeper.operation import Operation
+from dsec_nodeagent.keeper.shell import Shell
+from dsec_schemas.errors import InvalidRequest, QuotaExceeded
+from dsec_schemas.events import Assigned
+from dsec_schemas.operations import Exit, FileCall, Screen, Start
+
+MAX_SHELLS = 64
+
+
+class ContainerRunner:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self._container = machine, machine.container
+        self._shells: dict[str, Shell] = {}
+
+    async def prepare(self) -> None:
+        """Check the user and make the working directory."""
+        machine = self.machine
+        if machine.user or machine.cwd not in self._container.found:
+            op = Operation(Start(op="prepare-0", action=FileCall(kind="stat", path="/")), b"")
+            await process.run_call(machine, op, {"kind": "prepare", "path": "", "mode": None})
+
+    async def run(self, op: Operation) -> Exit:
+        if isinstance(op.action, Screen):
+            raise InvalidRequest('only a sandbox with backend="vm" has a screen')
+        if not op.command:
+            return await process.run_call(self.machine, op, op.action.model_dump())
+        if not (name := op.command.shell):
+            return await process.run_command(self.machine, op, op.command)
+        if name not in self._shells:
+            if len(self._shells) >= MAX_SHELLS:
+                raise QuotaExceeded(f"the sandbox already has {MAX_SHELLS} shells; close one")
+            self._shells[name] = Shell(self.machine)
+        return await self._shells[name].run(op, op.command)
+
+    async def close_shell(self, name: str) -> None:
+        if shell := self._shells.pop(name, None):
+            await shell.close()
+
+    async def pause(self) -> int:
+        return await self._container.pause()
+
+    async def resume(self) -> None:
+        self._container.resume()
+
+    def kill(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._container.blank.pidfd)
+        self._container.group.kill()
+
+    async def destroy(self) -> None:
+        for name in list(self._shells):
+            await self.close_shell(name)
+        self.machine.close()
+        await self._container.destroy()
+
+
+class Containers:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def create(self, sandbox_id: str, order: Assigned, lose: Callable[[str], None]) -> ContainerRunner:
+        spec, root = order.spec, order.root
+        cwd = working_directory(spec, root)
+        container = await self._host.runtime.create(sandbox_id, order.project, spec, root.layers, cwd)
+        runner = ContainerRunner(Machine(container, spec, root, self._host.settings.node_dir))
+        try:
+            await runner.prepare()
+        except BaseException:
+            await runner.destroy()
+            raise
+        asyncio.get_running_loop().add_reader(container.blank.pidfd, lose, "its init process was killed from the host")
+        return runner

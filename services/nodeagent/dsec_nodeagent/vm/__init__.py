@@ -1,0 +1,1 @@
+"""The microVM and full VM backends."""
