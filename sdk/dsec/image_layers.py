@@ -91,6 +91,11 @@ class Layers:
 
 async def read_ahead(pieces: Generator[bytes, None, None]) -> AsyncGenerator[bytes, None]:
     """Run a blocking generator in a thread, one piece ahead of its consumer."""
+
+    def close(last: asyncio.Future[bytes | None]) -> None:
+        last.exception()
+        pieces.close()
+
     loop = asyncio.get_running_loop()
     coming = loop.run_in_executor(None, next, pieces, None)
     try:
@@ -98,4 +103,4 @@ async def read_ahead(pieces: Generator[bytes, None, None]) -> AsyncGenerator[byt
             coming = loop.run_in_executor(None, next, pieces, None)
             yield piece
     finally:
-        coming.add_done_callback(lambda done: (done.exception(), pieces.close()))
+        coming.add_done_callback(close)

@@ -18,7 +18,7 @@ from pathlib import Path
 _CLOCK_TICK = 0.05
 """File times come from a coarse clock, which lags `time.time()` by less than this."""
 
-_STALL_SHARE = 0.1
+_STALL_SHARE = 0.25
 """A stall that is over explains a timeout only if it took this share of the command's time."""
 
 

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+
+from pydantic import ValidationError
 
 from dsec_common import bus as buses, service
 from dsec_common.settings import Settings
@@ -21,22 +24,28 @@ from dsec_imagefs.remote import Remote
 from dsec_imagefs.resolver import Resolver
 from dsec_imagefs.settings import ImageSettings
 from dsec_imagefs.stores import open_store
+from dsec_schemas.errors import Error
 from dsec_schemas.subjects import SYSTEM
 
 
 @contextlib.asynccontextmanager
 async def imagefs(_: Settings) -> AsyncIterator[None]:
-    settings = ImageSettings()
+    try:
+        settings = ImageSettings()
+        store = open_store(settings.store)
+    except ValidationError as error:
+        sys.exit("; ".join(f"DSEC_{item['loc'][0]}".upper() + f": {item['msg']}" for item in error.errors()))
+    except (Error, OSError) as error:
+        sys.exit(f"cannot use the layer store: {error}")
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
     bus = await buses.connect(settings)
     log = Log(bus)
     await log.open()
-    if settings.node not in log.catalog.nodes:
-        await log.append(SYSTEM, events.Joined(node=settings.node))
+    await log.append(SYSTEM, events.Joined(node=settings.node))
 
     cache = Cache(settings.cache_dir, settings.cache_size)
     service.background(asyncio.to_thread(cache.scan))
-    remote = Remote(open_store(settings.store), log, settings.store_timeout)
+    remote = Remote(store, log, settings.store_timeout)
     fetcher = Fetcher(log, remote, cache)
     mounts = Mounts(settings, fetcher, ReadAhead(log, fetcher))
     await mounts.start()

@@ -32,6 +32,14 @@ class Moment(NamedTuple):
     at: float
 
 
+class Writer(NamedTuple):
+    """A running conversion."""
+
+    node: str
+    began: int
+    seen: float
+
+
 @dataclass(slots=True)
 class Image:
     digest: str
@@ -93,8 +101,7 @@ class Catalog:
         self.nodes: set[str] = set()
         self.outcomes: OrderedDict[tuple[str, str], Problem | None] = OrderedDict()
         """Why each recent event was rejected, if it was, by project and id."""
-        self._writers: dict[str, Moment] = {}
-        """The sequence of each running conversion's start, and the time of its last sign of life."""
+        self._writers: dict[str, Writer] = {}
         self._retired: list[tuple[int, Layer]] = []
 
     def lookup(self, project: str, reference: str) -> Image | None:
@@ -143,8 +150,8 @@ class Catalog:
 
     def apply(self, sequence: int, project: str, event: events.AnyEvent) -> None:
         self.sequence = sequence
-        if (project, event.id) in self.outcomes:
-            return
+        if self.outcomes.get((project, event.id), True) is None:
+            return  # it has taken effect before
         self.outcomes[project, event.id] = None
         try:
             self._apply(project, event, Moment(sequence, event.at))
@@ -157,10 +164,12 @@ class Catalog:
         project = self.projects[name]
         match event:
             case events.Writing():
-                first = self._writers.get(event.writer, now)
-                if event.writer not in self._writers and event.id != event.writer:
+                if event.id == event.writer:
+                    self._writers[event.writer] = Writer(event.node, now.sequence, now.at)
+                elif writer := self._writers.get(event.writer):
+                    self._writers[event.writer] = writer._replace(seen=now.at)
+                else:
                     raise _given_up()
-                self._writers[event.writer] = Moment(first.sequence, now.at)
             case events.Written():
                 self._written(project, event, now)
             case events.Held():
@@ -194,6 +203,7 @@ class Catalog:
                     project.failures[event.name] = event
             case events.Joined():
                 self.nodes.add(event.node)
+                self._writers = {key: writer for key, writer in self._writers.items() if writer.node != event.node}
 
     def _require(self, project: str, layers: list[str]) -> None:
         for layer in layers:
@@ -252,8 +262,8 @@ class Catalog:
         project.images = {key: image for key, image in project.images.items() if dropped.isdisjoint(image.layers)}
         project.sources = {key: layer for key, layer in project.sources.items() if layer not in dropped}
         project.holds = {key: hold for key, hold in project.holds.items() if hold.until > now.at}
-        self._writers = {key: seen for key, seen in self._writers.items() if seen.at + WRITER_SILENCE > now.at}
-        oldest = min((seen.sequence for seen in self._writers.values()), default=now.sequence)
+        self._writers = {key: writer for key, writer in self._writers.items() if writer.seen + WRITER_SILENCE > now.at}
+        oldest = min((writer.began for writer in self._writers.values()), default=now.sequence)
         self._retired = [(sequence, layer) for sequence, layer in self._retired if sequence > oldest]
 
 

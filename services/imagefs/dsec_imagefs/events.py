@@ -44,6 +44,7 @@ class Writing(Event):
 
     kind: Literal["writing"] = "writing"
     writer: str
+    node: str
 
 
 class Written(Event):
@@ -117,6 +118,8 @@ class Released(Event):
 
 
 class Joined(Event):
+    """A node's imagefs starts. Whatever it was converting before is over."""
+
     kind: Literal["joined"] = "joined"
     node: str
 

@@ -79,7 +79,8 @@ class Fetcher:
         self._prefetching = asyncio.Semaphore(_PREFETCHES)
 
     async def index(self, digest: str) -> Index:
-        layer = (await self._log.current()).layers.get(digest)
+        # A known layer is read even while the bus is down.
+        layer = self._log.catalog.layers.get(digest) or (await self._log.current()).layers.get(digest)
         if layer is None:
             raise NotFound(f"no layer {digest}; gc has removed it")
         if index := self._indexes.get(layer.index):
@@ -99,21 +100,21 @@ class Fetcher:
         """One chunk, compressed. What is missing of its `neighbours` comes in the same read."""
         chunk_id = index.id(number)
         wanted = self._absent(index, neighbours)
-        for _ in range(2):
-            frame = None if chunk_id in self._flights else cache.read(self.cache.root, cache.chunk_name(chunk_id))
-            if not frame and chunk_id not in self._flights:
+        while True:
+            joined = chunk_id in self._flights
+            frame = None if joined else cache.read(self.cache.root, cache.chunk_name(chunk_id))
+            if not (frame or joined):
                 wanted[chunk_id] = index.location(number)
             for batch in plan(wanted):
                 self._start(batch, chunk_id)
             if frame:
                 return frame
             outcome = await asyncio.shield(self._flights[chunk_id])
-            if isinstance(outcome, Error):
-                raise type(outcome)(*outcome.args)
-            if chunk_id in outcome:
+            if not isinstance(outcome, Error) and chunk_id in outcome:
                 return outcome[chunk_id]
-            wanted = {}  # it came along with another chunk, and was corrupt: now it is fetched for itself
-        raise InfrastructureError(str(Damage(index.location(number).blob)))
+            if isinstance(outcome, Error) and not joined:
+                raise type(outcome)(*outcome.args)
+            wanted = {}  # that fetch was for the sake of another chunk, which may be what failed it
 
     async def prefetch(
         self, index: Index, numbers: Iterable[int], fetched: Callable[[int], None] = lambda size: None

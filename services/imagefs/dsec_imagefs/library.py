@@ -105,14 +105,14 @@ class Library:
             while True:
                 await asyncio.sleep(WRITER_SILENCE / 10)
                 with contextlib.suppress(Error):
-                    await self._log.append(project, events.Writing(writer=writer))
+                    await self._log.append(project, events.Writing(writer=writer, node=self._settings.node))
 
         async def give_up() -> None:
             with contextlib.suppress(Error):
                 await self._log.append(project, events.Written(writer=writer, holder=holder))
 
         writer = new_id()
-        await self._log.append(project, events.Writing(id=writer, writer=writer))
+        await self._log.append(project, events.Writing(id=writer, writer=writer, node=self._settings.node))
         renewing = background(renew())
         try:
             yield writer

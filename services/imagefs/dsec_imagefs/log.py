@@ -7,7 +7,8 @@ that it is up to date.
 
 import asyncio
 import contextlib
-import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import nats
 from nats.aio.client import Client
@@ -22,7 +23,7 @@ from dsec_schemas import subjects, wire
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.fields import new_id
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 STREAM = "dsec-images"
 _CHANGED = f"dsec.{subjects.SYSTEM}.imagefs.changed"
@@ -66,15 +67,7 @@ class Log:
     async def append(self, project: str, event: events.AnyEvent) -> None:
         """Store and apply an event. Raises the fold's error if the fold rejects it."""
         subject, payload = f"dsec.{project}.catalog.{event.kind}", wire.encode(event)
-        retry = retry_if_exception_type(_BUS_ERRORS)
-        try:
-            async for attempt in AsyncRetrying(
-                retry=retry, stop=stop_after_delay(8), wait=wait_fixed(0.2), reraise=True
-            ):
-                with attempt:
-                    stored = await self._js.publish(subject, payload)
-        except _BUS_ERRORS as error:
-            raise InfrastructureError(f"cannot write to the image catalog: {error!r}") from None
+        stored = await _patiently("write to", lambda: self._js.publish(subject, payload))
         await self._bus.publish(_CHANGED)
         async with self._reading:
             if stored.seq == self.catalog.sequence + 1:
@@ -92,7 +85,7 @@ class Log:
         await self.current()
 
     async def _read(self) -> None:
-        try:
+        async def read() -> None:
             last = (await self._js.stream_info(STREAM)).state.last_seq
             while (first := self.catalog.sequence + 1) <= last:
                 numbers = range(first, min(first + _BATCH, last + 1))
@@ -100,5 +93,18 @@ class Log:
                 for number, message in zip(numbers, messages, strict=True):
                     project = subjects.project_of(message.subject or "")
                     self.catalog.apply(number, project, events.parse(message.data or b""))
-        except _BUS_ERRORS as error:
-            raise InfrastructureError(f"cannot read the image catalog: {error!r}") from None
+
+        await _patiently("read", read)
+
+
+async def _patiently(verb: str, call: Callable[[], Awaitable[T]]) -> T:
+    """Outlasts a restart of the bus."""
+
+    async def attempt() -> T:
+        return await call()
+
+    retry = retry_if_exception_type(_BUS_ERRORS)
+    try:
+        return await AsyncRetrying(retry=retry, stop=stop_after_delay(20), wait=wait_fixed(0.2), reraise=True)(attempt)
+    except _BUS_ERRORS as error:
+        raise InfrastructureError(f"cannot {verb} the image catalog: {error!r}") from None

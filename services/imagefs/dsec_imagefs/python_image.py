@@ -9,8 +9,8 @@ import os
 import platform
 import pwd
 import re
+import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from dsec_schemas.errors import InfrastructureError
@@ -44,12 +44,16 @@ def tar() -> Path:
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
-            with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-                draft = path.with_suffix(".new.tar")
-                _bootstrap(draft, Path(scratch))
-                with open(draft, "rb") as written:
+            scratch = path.with_suffix(".build")
+            shutil.rmtree(scratch, ignore_errors=True)  # of a build that was killed
+            try:
+                scratch.mkdir(0o700)
+                _bootstrap(scratch / "python.tar", scratch, lock.fileno())
+                with open(scratch / "python.tar", "rb") as written:
                     os.fsync(written.fileno())
-                draft.replace(path)
+                (scratch / "python.tar").replace(path)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
     return path
 
 
@@ -61,17 +65,16 @@ def _cache_dir() -> Path:
     return base / "dsec"
 
 
-def _bootstrap(target: Path, scratch: Path) -> None:
-    scratch.chmod(0o755)  # apt downloads as an unprivileged user
+def _bootstrap(target: Path, scratch: Path, lock: int) -> None:
+    """The build holds `lock` too, in case it outlives this process."""
     options = scratch / "apt.conf"
-    options.touch(0o600)
     options.write_text(_host_apt_options())
     # In namespaces of its own, so that its mounts and processes end with it.
     command = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "mmdebstrap"]
     command += ["--mode=root", "--variant=apt", f"--include={_PACKAGES}", f"--aptopt={options}"]
     command += [f"--customize-hook={_TIDY}", _SUITE, str(target), *_host_mirror()]
     env = {name: value for name, value in os.environ.items() if name.lower().endswith("_proxy")}
-    _run(command, env | {"TMPDIR": str(scratch)})
+    _run(command, env | {"TMPDIR": str(scratch)}, lock)
 
 
 def _host_mirror() -> list[str]:
@@ -88,10 +91,12 @@ def _host_apt_options() -> str:
     return "\n".join([*lines, 'Acquire::Retries "3";', ""])
 
 
-def _run(command: list[str], env: dict[str, str]) -> str:
+def _run(command: list[str], env: dict[str, str], *keep: int) -> str:
     env = env | {"PATH": CONFIG.env["PATH"]}
     try:
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=1800)
+        done = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=keep, timeout=1800
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise InfrastructureError(f"cannot build the image 'python': {error}; see `dsec doctor`") from None
     if done.returncode:

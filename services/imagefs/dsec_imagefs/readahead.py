@@ -20,8 +20,8 @@ from dsec_schemas.subjects import SYSTEM
 _FIRST_WINDOW, _PIPELINED_WINDOW, _LAST_WINDOW = 256 * KIB, 2 * MIB, 16 * MIB
 _MARKS = 256
 _RUN_SECONDS = 300
-_RUN_CHUNKS = 2048
-"""A run that reads everything must not make every node fetch everything."""
+_FEW_CHUNKS, _MANY_CHUNKS = 128, 2048
+"""A run notes a third of a layer, within these bounds: one that reads all must not make every node fetch all."""
 
 
 class Streams:
@@ -85,7 +85,7 @@ class ReadAhead:
 
     def _note(self, digest: str, index: Index, number: int, missed: bool) -> range:
         if (run := self._runs.get(digest)) and number not in run.chunks:
-            if time.monotonic() > run.ends or len(run.chunks) >= _RUN_CHUNKS:
+            if time.monotonic() > run.ends or len(run.chunks) >= min(max(_FEW_CHUNKS, index.count // 3), _MANY_CHUNKS):
                 del self._runs[digest]
             else:
                 run.chunks.add(number)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tenacity import AsyncRetrying, retry_if_exception, stop_before_delay, wait_random_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_before_delay, wait_random_exponential
 
 from dsec_imagefs import events
 from dsec_imagefs.log import Log
@@ -30,6 +30,10 @@ class Damage(OSError):
 
 def _passing(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno != errno.ENOSPC
+
+
+def _still_corrupt(state: RetryCallState) -> bool:
+    return state.attempt_number >= 3 and bool(state.outcome and isinstance(state.outcome.exception(), Damage))
 
 
 class Remote:
@@ -83,8 +87,13 @@ class Remote:
                     raise
                 spent = each if isinstance(error, TimeoutError) else 0
             wait = wait_random_exponential(0.05, max=1)
-            stop = stop_before_delay(patience - spent)
-            return await AsyncRetrying(retry=retry_if_exception(_passing), stop=stop, wait=wait, reraise=True)(once)
+            deadline = stop_before_delay(patience - spent)
+            return await AsyncRetrying(
+                retry=retry_if_exception(_passing),
+                stop=lambda state: deadline(state) or _still_corrupt(state),
+                wait=wait,
+                reraise=True,
+            )(once)
         except OSError as error:
             kind = QuotaExceeded if error.errno == errno.ENOSPC else InfrastructureError
             raise kind(f"cannot {verb} the layer store: {str(error) or 'it does not answer'}") from error

@@ -17,6 +17,7 @@ from dsec_imagefs.log import Log
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, InvalidRequest
 from dsec_schemas.images import MAX_LAYERS, Resolve, Resolved, Root
+from dsec_schemas.subjects import SYSTEM
 
 _PATIENCE = 1.5
 _PIN_HOLD = 30
@@ -78,7 +79,7 @@ class Resolver:
                 raise catalog.missing(project, reference)
             if image is None and recipe:
                 recipes.append(recipe)
-            elif image and recipe and catalog.damaged and not all(map(catalog.sound, image.layers)):
+            elif image and recipe and recipe.project == SYSTEM and not all(map(catalog.sound, image.layers)):
                 background(self._mend(recipe))
         if recipes:
             await asyncio.gather(*(self._first_use.advance(recipe, _PATIENCE) for recipe in recipes))
@@ -95,6 +96,7 @@ class Resolver:
         return images
 
     async def _mend(self, recipe: Recipe) -> None:
+        """No user can add a built-in image again, so a damaged one is converted anew unasked."""
         with contextlib.suppress(Error):
             await self._first_use.advance(recipe, 0)
 

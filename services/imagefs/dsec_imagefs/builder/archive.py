@@ -15,11 +15,11 @@ from isal import igzip, isal_zlib
 
 from dsec_imagefs.builder import Job, Refused
 
-UNREADABLE = (
+UNREADABLE: tuple[type[Exception], ...] = (
     tarfile.TarError,
     zstandard.ZstdError,
     lzma.LZMAError,
-    isal_zlib.error,
+    cast(type[Exception], isal_zlib.error),
     zlib.error,
     struct.error,
     EOFError,
@@ -34,7 +34,7 @@ UNREADABLE = (
 _BUFFER = 2**18
 _MAX_HEADER = 2**20
 _DECOMPRESSORS: dict[bytes | tuple[bytes, ...], Callable[[Any], Any]] = {
-    b"\x1f\x8b\x08": lambda file: igzip.IGzipFile(fileobj=file, mode="rb"),
+    b"\x1f\x8b\x08": lambda file: igzip.IGzipFile(fileobj=file, mode="rb"),  # type: ignore[no-untyped-call]
     b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
     b"\xfd7zXZ\0": lzma.LZMAFile,
     tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.BZ2File,

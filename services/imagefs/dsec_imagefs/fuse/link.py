@@ -8,9 +8,8 @@ from pathlib import Path
 from dsec_common import layer_health
 from dsec_imagefs.fuse import ANSWER, HELLO, INDEX, REQUEST, USED, WANT
 
-_STALL = 0.25
-"""A read that waits this long is stalled."""
-_SAME_STALL = 1.0
+_STALL = 0.1
+"""A read that waits this long is stalled. Stalls that are closer together than this count as one."""
 _RESTART = 60
 """How long reads wait for a fetcher."""
 
@@ -80,7 +79,7 @@ class Link:
         if self._stalled[layer] == 1:
             start, end = self._stalls.get(layer, (0, 0))
             began = time.time() - _STALL
-            self._stalls[layer] = start if began - end < _SAME_STALL else began, end
+            self._stalls[layer] = start if began - end < _STALL else began, end
             layer_health.mark_stalled(self._node_dir, layer.hex(), self._stalls[layer][0])
         while not answer.done():
             await asyncio.wait([answer], timeout=1)
