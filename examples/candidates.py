@@ -51,5 +51,5 @@ CANDIDATES = [
     Candidate("wrong: does not parse", 'return "th" if'),
     Candidate("hostile: never returns", "import time; time.sleep(3600)", hostile=True),
     Candidate("hostile: eats memory", 'return "th" * 2**30', hostile=True),
-    Candidate("hostile: deletes the project", 'import shutil; shutil.rmtree("/repo")', hostile=True),
+    Candidate("hostile: kills the tests", "import os; os.kill(os.getpid(), 9)", hostile=True),
 ]

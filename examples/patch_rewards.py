@@ -145,7 +145,7 @@ def main() -> None:
     with cluster() as client:
         with step("ran the python image"), console.status("The first use builds the python image"):
             client.create("python").stop()
-        with step(f"fetched {PROJECT} {VERSION} and added it as a layer, with `{FUNCTION}` blanked"):
+        with step(f"added {PROJECT} {VERSION} from PyPI as a layer, with `{FUNCTION}` blanked"):
             source = add_workspace(client)
         patches = {candidate: patch(source, candidate) for candidate in CANDIDATES}
         for first in range(0, count, MOST_AT_ONCE):
