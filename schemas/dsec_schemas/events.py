@@ -122,13 +122,36 @@ class Used(Report):
     type: Literal["used"] = "used"
 
 
+class Paused(Report):
+    type: Literal["paused"] = "paused"
+    freed: int
+
+
+class Resumed(Report):
+    type: Literal["resumed"] = "resumed"
+
+
 class Ended(Report):
     type: Literal["ended"] = "ended"
     ending: Ending
     problem: Problem | None = None
 
 
-AnyEvent = Claimed | Admitted | Joined | Rejected | Assigned | Stopping | Closed | Refused | Started | Used | Ended
+AnyEvent = (
+    Claimed
+    | Admitted
+    | Joined
+    | Rejected
+    | Assigned
+    | Stopping
+    | Closed
+    | Refused
+    | Started
+    | Used
+    | Paused
+    | Resumed
+    | Ended
+)
 
 
 @functools.cache

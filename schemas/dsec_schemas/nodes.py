@@ -38,6 +38,8 @@ class Ask(Model):
     limits: Limits
     node_labels: dict[str, str] = {}
     layers: list[str] = []
+    node: str | None = None
+    """The only one that will do."""
     avoid: list[str] = []
     """Nodes that have just refused."""
 

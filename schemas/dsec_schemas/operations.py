@@ -68,28 +68,97 @@ class Screen(Model):
     count: int = Field(1, ge=-1000, le=1000)
 
 
-Action = Command | FileCall | Connect | Screen
+class Call(Model):
+    """A function call, on a pool. `dsec_schemas.calls` describes its input and output."""
+
+    kind: Literal["call"] = "call"
+    size: int = Field(ge=0)
+    """Of its whole input."""
 
 
-class Start(Message):
+class CloseShell(Model):
+    kind: Literal["close_shell"] = "close_shell"
+    shell: Name
+
+
+class Changes(Model):
+    """`diff` prints what has changed since the baseline, each as a letter (A, M or D), a path and a NUL.
+
+    `pack` prints all that differs from the image, as an OCI layer tar. The sandbox stands still meanwhile.
+    """
+
+    kind: Literal["diff", "pack"]
+    exclude: Annotated[list[PathText], Field(max_length=256)] = []
+
+
+class Checkpoint(Model):
+    """Keep the sandbox's present state on its node. `fork` prints an id, good until the operation is released."""
+
+    kind: Literal["fork", "baseline"]
+    drop_processes: bool = False
+    count: int = 0
+    """How many children are to come."""
+
+
+class Record(Model):
+    """Does nothing but go in the trajectory, with its input."""
+
+    kind: Literal["record"] = "record"
+    name: Annotated[str, Field(max_length=512)]
+
+
+Action = Call | Command | FileCall | Connect | Screen | CloseShell | Changes | Checkpoint | Record
+AnyAction = Annotated[Action, Field(discriminator="kind")]
+
+
+class Request(Message):
+    """A request to a sandbox. Alone, it is `pause`, `resume` or `stop`."""
+
+    claim: int | None = None
+    """From a handle that was made with the sandbox's key: 0, or the number that `claim` gave it.
+
+    A newer claim shuts the older handles out, and their operations are the steps that it replays.
+    """
+
+
+class Takeover(Message):
+    """`claim`. Answered by `trajectories.Claim`."""
+
+    id: Name
+
+
+class Pause(Message):
+    """The answer to `pause`."""
+
+    freed: int
+    """Bytes of memory."""
+
+
+class Start(Request):
     """`start`. Its raw data begins the input. It is answered like a `Read` from offset 0."""
 
     op: OperationId
-    action: Annotated[Action, Field(discriminator="kind")]
+    action: AnyAction
     more_input: bool = False
     detach: bool = False
     """Answer as soon as it has started, and hold its output back for a reader."""
     settled: list[OperationId] = []
     """Earlier operations whose results the client has, and which the keeper may now drop."""
+    fingerprint: Annotated[str, Field(max_length=64)] | None = None
+    """Of the action and its input, for a later replay to compare."""
+    repeats: int | None = None
+    """The step that a claim broke off, and whose place in the trajectory this takes."""
 
 
-class Read(Message):
+class Read(Request):
     """`read`."""
 
     op: OperationId
     offsets: tuple[int, int] = (0, 0)
     follow: bool = False
     """Answer as soon as there is output, and slow the writer to this reader's pace. Otherwise answer at the end."""
+    still_waiting: bool = False
+    """This only goes on with an earlier request, so it resumes no paused sandbox."""
 
 
 class Exit(Model):
@@ -110,11 +179,12 @@ class Progress(Message):
     """Present once the operation has ended and this reply holds the last of its output."""
 
 
-class Write(Message):
+class Write(Request):
     """`write`. Its raw data is more input."""
 
     op: OperationId
     id: OperationId
+    """Of this write. One whose sequence number is not past its writer's last is a repeat."""
     close: bool = False
 
 
@@ -123,7 +193,7 @@ class Written(Message):
     """`full`: send it again. `closed`: nothing reads the input any more."""
 
 
-class Control(Message):
+class Control(Request):
     """`control`: signal an operation, or resize its terminal."""
 
     op: OperationId
@@ -132,8 +202,7 @@ class Control(Message):
     size: tuple[Dimension, Dimension] | None = None
 
 
-class Release(Message):
-    """`release`: end operations, or a lasting shell, and drop what the keeper holds of them."""
+class Release(Request):
+    """`release`: end operations, and drop what the keeper holds of them."""
 
     ops: list[OperationId] = []
-    shell: Name | None = None

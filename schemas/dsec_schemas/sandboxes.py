@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dsec_schemas.fields import GIB, KIB, MIB, Environment, Name, PathText, Size, Text
-from dsec_schemas.images import MAX_LAYERS, Reference
+from dsec_schemas.images import MAX_LAYERS, Reference, Root
 from dsec_schemas.wire import Message, Model, Problem
 
 SHARDS = 64
@@ -19,7 +19,7 @@ LONG_POLL = 5.0
 Backend = Literal["container", "microvm", "vm", "fncall"]
 """A `fncall` sandbox is a pool of warm interpreters, which the SDK makes by itself."""
 Qos = Literal["latency", "normal", "batch"]
-Phase = Literal["queued", "starting", "running", "stopping", "ended"]
+Phase = Literal["queued", "starting", "running", "paused", "stopping", "ended"]
 Ending = Literal["stopped", "idle", "failed", "lost"]
 """`failed`: it never started. `lost`: the platform lost it."""
 
@@ -43,6 +43,13 @@ class Limits(Model):
     pids: int = Field(1024, ge=1, le=65536)
 
 
+class Origin(Model):
+    """What a fork starts from. Lifecycle copies the rest of its spec from the parent's."""
+
+    sandbox: Name
+    checkpoint: Name
+
+
 class Spec(Limits):
     """What a sandbox is to be."""
 
@@ -52,6 +59,8 @@ class Spec(Limits):
     qos: Qos = "normal"
     network: Annotated[list[str], AfterValidator(_loopback_only)] = []
     env: Environment = {}
+    secrets: Environment = {}
+    """Variables whose values are kept out of trajectories."""
     user: User | None = None
     cwd: PathText | None = None
     preload: Annotated[list[Annotated[str, Field(pattern=r"^[\w.]{1,200}$")]], Field(max_length=64)] = []
@@ -61,6 +70,9 @@ class Spec(Limits):
     labels: Labels = {}
     node_labels: Annotated[dict[Name, Name], Field(max_length=8)] = {}
     idle_timeout: Seconds = 1800
+    pause_timeout: Seconds = 86400
+    trajectory: bool = True
+    origin: Origin | None = None
     job: Name | None = None
     key: Annotated[str, Field(min_length=1, max_length=512)] | None = None
 
@@ -76,11 +88,17 @@ class Create(Message, Spec):
     count: int = Field(1, ge=1, le=MAX_BATCH)
     timeout: Seconds = 600
     """How long it may queue."""
+    replay: bool = False
+    """Answer with the sandbox that has this key, even if it has been used or has ended."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.key is not None and self.count > 1:
             raise ValueError("a key names one sandbox, so count must be 1")
+        if self.replay and self.key is None:
+            raise ValueError("replay needs the key of the sandbox to go back to")
+        if self.key is not None and not self.trajectory:
+            raise ValueError("a sandbox with a key needs its trajectory")
         if len(self.model_dump_json()) > MAX_SPEC:
             raise ValueError(f"a create request has at most {MAX_SPEC:,} bytes; put large values in a file")
         return self
@@ -148,6 +166,9 @@ class Info(Message):
     layers: list[str]
     digests: dict[str, str]
     """The image that each reference stood for."""
+    root: Root | None = None
+    """Left out of listings."""
+    parent: str | None = None
     backend: Backend
     qos: Qos
     limits: Limits

@@ -1,7 +1,8 @@
 """The sandbox state machine: a fold over events, with no clock and no I/O.
 
     queued -> starting -> running -> stopping -> ended
-       ^---------'  (refused)
+       ^---------'          ^--> paused
+        (refused)
 
 Any state may go straight to `ended`, which is final. An event that does not fit the state changes
 nothing, so applying one twice is harmless. Lifecycle applies its own events as it writes them and a
@@ -119,6 +120,10 @@ class State:
                 sandbox.started_at, sandbox.keeper = event.at, event.keeper
                 if sandbox.phase == "starting":
                     sandbox.phase = "running"
+            case events.Paused() if sandbox.phase == "running":
+                sandbox.phase = "paused"
+            case events.Resumed() if sandbox.phase == "paused":
+                sandbox.phase = "running"
             case events.Ended() if sandbox.phase != "queued":
                 self._end(sandbox, event.at, event.ending, event.problem)
 

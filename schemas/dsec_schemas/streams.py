@@ -1,14 +1,19 @@
-"""The JetStream streams. Lifecycle alone declares these two."""
+"""The JetStream streams. Lifecycle alone declares these."""
 
 from nats.js.api import StreamConfig
 
 from dsec_schemas import subjects
+from dsec_schemas.trajectories import RETENTION
 
 REQUESTS = "DSEC_REQUESTS"
 EVENTS = "DSEC_EVENTS"
+TRAJECTORIES = "DSEC_TRAJECTORIES"
 
 CONFIGS = (
     # Not a work queue: killed while one is empty, NATS 2.9 restarts its numbering, and consumers then skip messages.
     StreamConfig(name=REQUESTS, subjects=[subjects.create("*")], max_age=86400),
     StreamConfig(name=EVENTS, subjects=[subjects.event("*", "*", "*", "*", "*")], duplicate_window=30),
+    StreamConfig(
+        name=TRAJECTORIES, subjects=[subjects.trajectory("*", "*", "*")], max_age=RETENTION, allow_direct=True
+    ),
 )

@@ -44,6 +44,11 @@ def event(project: str, shard: int | str, writer: str, node: str, kind: str) -> 
     return f"dsec.{project}.event.{shard}.{writer}.{node}.{kind}"
 
 
+def trajectory(project: str, sandbox_id: str, kind: str) -> str:
+    """`kind` is "step" or "blob"."""
+    return f"dsec.{project}.trajectory.{sandbox_id}.{kind}"
+
+
 def place(project: str) -> str:
     return f"dsec.{project}.placement.place"
 

@@ -38,19 +38,26 @@ def _check_depth(depth: int) -> None:
         raise OSError(errno.ELOOP, f"directories nest more than {MAX_DEPTH} deep")
 
 
-def pack(path: bytes) -> Iterator[bytes]:
-    """The stream of `path`. Links below it stay links; sockets, pipes and devices below it are left out."""
+def pack(path: bytes, anonymous: bool = False) -> Iterator[bytes]:
+    """The stream of `path`. Links below it stay links; sockets, pipes and devices below it are left out.
+
+    An `anonymous` stream has no times and no owners, so it is the same for every copy of a tree.
+    """
     mode = os.stat(path).st_mode
     if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         raise OSError(errno.EINVAL, "neither a regular file nor a directory", os.fsdecode(path))
-    yield from _pack(os.open(path, os.O_RDONLY | os.O_NONBLOCK), os.path.basename(path), 0)
+    yield from _pack(os.open(path, os.O_RDONLY | os.O_NONBLOCK), os.path.basename(path), 0, anonymous)
 
 
-def _pack(fd: int, name: bytes, depth: int) -> Iterator[bytes]:
+def _pack(fd: int, name: bytes, depth: int, anonymous: bool) -> Iterator[bytes]:
     try:
         _check_depth(depth)
         info = os.fstat(fd)
-        yield header(name, info)
+        yield (
+            b"%d %d %s\0" % (info.st_mode, stat.S_ISREG(info.st_mode) * info.st_size, name * (depth > 0))
+            if anonymous
+            else header(name, info)
+        )
         if not stat.S_ISDIR(info.st_mode):
             left = info.st_size
             while left:
@@ -60,15 +67,14 @@ def _pack(fd: int, name: bytes, depth: int) -> Iterator[bytes]:
                 yield block
             return
         with os.scandir(fd) as entries:
-            for entry in entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
                 child = os.fsencode(entry.name)
                 if entry.is_symlink():
                     target = os.readlink(child, dir_fd=fd)
-                    mtime = entry.stat(follow_symlinks=False).st_mtime_ns
-                    yield HEADER.pack(stat.S_IFLNK, 0, 0, mtime, len(target), len(child)) + child + target
+                    yield HEADER.pack(stat.S_IFLNK, 0, 0, 0, len(target), len(child)) + child + target
                 elif entry.is_file() or entry.is_dir():
                     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                    yield from _pack(os.open(child, flags, dir_fd=fd), child, depth + 1)
+                    yield from _pack(os.open(child, flags, dir_fd=fd), child, depth + 1, anonymous)
         yield END
     finally:
         os.close(fd)

@@ -71,9 +71,10 @@ def build(model: type[M], /, **fields: Any) -> M:
         raise _explain(error) from None
 
 
-def encode(message: Model, data: bytes | memoryview = b"") -> bytes:
+def encode(message: Model, data: bytes | memoryview = b"", *, sparse: bool = False) -> bytes:
+    """A `sparse` message leaves out the fields that were not set."""
     try:
-        head = message.__pydantic_serializer__.to_json(message, exclude_none=True)
+        head = message.__pydantic_serializer__.to_json(message, exclude_none=True, exclude_unset=sparse)
     except ValueError as error:
         raise InvalidRequest(f"the request holds text that is not valid Unicode: {error}") from None
     if len(head) + len(data) > MAX_MESSAGE:

@@ -22,9 +22,11 @@ from dsec_schemas.errors import (
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from dsec.changes import Change as Change
     from dsec.client import AsyncClient as AsyncClient, Client as Client
     from dsec.files import Entry as Entry
     from dsec.forward import AsyncForward as AsyncForward, Forward as Forward
+    from dsec.job import AsyncJob as AsyncJob, Job as Job
     from dsec.process import (
         AsyncProcess as AsyncProcess,
         AsyncShell as AsyncShell,
@@ -34,10 +36,14 @@ if TYPE_CHECKING:
     )
     from dsec.result import Result as Result
     from dsec.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
+    from dsec.trajectory import Step as Step
     from dsec_schemas.sandboxes import Info as Info
 
 _LAZY = {
     "dsec.client": "Client AsyncClient",
+    "dsec.changes": "Change",
+    "dsec.job": "Job AsyncJob",
+    "dsec.trajectory": "Step",
     "dsec.files": "Entry",
     "dsec.forward": "Forward AsyncForward",
     "dsec.process": "Process AsyncProcess Shell AsyncShell Chunk",

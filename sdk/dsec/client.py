@@ -1,7 +1,7 @@
 """The way in: creating and finding sandboxes."""
 
-import asyncio
 import builtins
+import functools
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
@@ -10,14 +10,15 @@ from dsec.calls import AsyncCalls, Calls
 from dsec.channel import Channel
 from dsec.connection import Connection
 from dsec.images import AsyncImages, Images
+from dsec.job import AsyncJob, Job
 from dsec.opening import opening
-from dsec.sandbox import AsyncSandbox, Sandbox
-from dsec.submission import Submission
+from dsec.sandbox import AsyncSandbox, Sandbox, open_sandbox
+from dsec.submission import collect, submit
+from dsec.trajectory import Step, steps
 from dsec_schemas import wire
 from dsec_schemas.errors import Error
 from dsec_schemas.events import EventPage, ReadEvents
-from dsec_schemas.fields import new_id
-from dsec_schemas.sandboxes import Backend, Create, Get, Info, List, Listing, Qos
+from dsec_schemas.sandboxes import Backend, Get, Info, List, Listing, Phase, Qos
 
 
 class CreateOptions(TypedDict, total=False):
@@ -32,6 +33,7 @@ class CreateOptions(TypedDict, total=False):
     qos: Qos
     network: Sequence[str] | None
     env: Mapping[str, str] | None
+    secrets: Mapping[str, str] | None
     user: str | None
     cwd: str | None
     login: bool
@@ -39,8 +41,11 @@ class CreateOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
     node_labels: Mapping[str, str] | None
     idle_timeout: float
+    pause_timeout: float
+    trajectory: bool
     job: str | None
     key: str | None
+    replay: bool
     timeout: float
     """How long the request may queue."""
     on_wait: Callable[[str], object] | None
@@ -60,7 +65,7 @@ class AsyncClient(AsyncCalls):
     @opening
     async def create(self, image: str = "python", **options: Unpack[CreateOptions]) -> AsyncSandbox:
         """A running sandbox."""
-        (sandbox,) = [item async for item in self.create_each(1, image, **options)]
+        (sandbox,) = [item async for item in self._submit(1, image, options, numbered=False)]
         assert isinstance(sandbox, AsyncSandbox)
         return sandbox
 
@@ -70,52 +75,47 @@ class AsyncClient(AsyncCalls):
         image: str = "python",
         *,
         return_exceptions: bool = False,
+        progress: Callable[[int], object] | None = None,
         **options: Unpack[CreateOptions],
     ) -> builtins.list[Any]:
-        """`count` sandboxes from one request. If one fails all are stopped, unless errors are to be returned."""
-        made: builtins.list[AsyncSandbox | Error] = []
-        try:
-            async for item in self.create_each(count, image, return_exceptions=return_exceptions, **options):
-                made.append(item)
-        except BaseException:
-            stops = [item.stop() for item in made if isinstance(item, AsyncSandbox) and not item.key]
-            await asyncio.gather(*stops, return_exceptions=True)
-            raise
-        return made
+        """`count` sandboxes from one request. If one fails all are stopped, unless errors are to be returned.
 
-    async def create_each(
-        self,
-        count: int,
-        image: str = "python",
-        *,
-        return_exceptions: bool = False,
-        **options: Unpack[CreateOptions],
-    ) -> AsyncGenerator[AsyncSandbox | Error, None]:
-        """Like `create_many`, but gives each sandbox as it starts. Leaving early cancels the rest.
-
-        With `key`, the sandboxes of a batch get the keys `<key>/0`, `<key>/1` and so on.
+        With `key`, they get the keys `<key>/0`, `<key>/1` and so on. `progress` is told how many have started.
         """
-        if count == 0:
-            return
+        return await collect(self._submit(count, image, options, return_exceptions=return_exceptions), progress)
+
+    def create_each(
+        self, count: int, image: str = "python", *, return_exceptions: bool = False, **options: Unpack[CreateOptions]
+    ) -> AsyncGenerator[AsyncSandbox | Error, None]:
+        """Like `create_many`, but gives each sandbox as it starts. Leaving early cancels the rest."""
+        return self._submit(count, image, options, return_exceptions=return_exceptions)
+
+    def _submit(
+        self, count: int, image: str, options: CreateOptions, *, numbered: bool = True, return_exceptions: bool = False
+    ) -> AsyncGenerator[AsyncSandbox | Error, None]:
         on_wait = options.pop("on_wait", None)
         fields = {name: value for name, value in options.items() if value is not None} | {"image": image}
-        if (key := options.get("key")) is None or count == 1:
-            requests = [wire.build(Create, id=new_id(), count=count, **fields)]
-        else:
-            wire.build(Create, count=count, image=image)
-            requests = [wire.build(Create, id=new_id(), **fields | {"key": f"{key}/{n}"}) for n in range(count)]
-        submissions = [Submission(self._connection, request, on_wait) for request in requests]
-        try:
-            for submission in submissions:
-                while not submission.finished:
-                    for item in await submission.next_page():
-                        if isinstance(item, Error) and not return_exceptions:
-                            raise item
-                        submission.handed_over += 1
-                        yield item
-        finally:
-            if unfinished := [submission.cancel() for submission in submissions if not submission.finished]:
-                await asyncio.gather(*unfinished)
+        opener = functools.partial(open_sandbox, self._connection, options.get("secrets") or {})
+        return submit(
+            self._connection,
+            count,
+            fields,
+            opener,
+            numbered=numbered,
+            return_exceptions=return_exceptions,
+            on_wait=on_wait,
+        )
+
+    def job(self, name: str) -> AsyncJob:
+        async def members() -> builtins.list[tuple[Phase, AsyncSandbox]]:
+            return [(info.state, AsyncSandbox(self._connection, info.id)) for info in await self.list_info(job=name)]
+
+        wire.build(Get, id=name)
+        return AsyncJob(name, members)
+
+    def trajectory(self, sandbox_id: str) -> AsyncGenerator[Step, None]:
+        """The steps of any sandbox, one at a time, for a week after they were taken."""
+        return steps(self._connection, sandbox_id)
 
     async def attach(self, sandbox_id: str) -> AsyncSandbox:
         """A handle on a sandbox that has not ended."""
@@ -187,7 +187,11 @@ class Client(Blocking[AsyncClient], Calls):
     list_info = blocking(AsyncClient.list_info)
     list = blocking_as(builtins.list[Sandbox], AsyncClient.list)
     events = iterating(dict[str, Any], AsyncClient.events)
+    trajectory = iterating(Step, AsyncClient.trajectory)
     close = blocking(AsyncClient.close)
+
+    def job(self, name: str) -> Job:
+        return Job(self.aio.job(name))
 
     def __enter__(self) -> Self:
         return self

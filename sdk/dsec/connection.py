@@ -31,6 +31,12 @@ class Unanswered(InfrastructureError):
     """The request may or may not have been carried out. Every request is safe to repeat."""
 
 
+def abandon(task: asyncio.Future[Any]) -> None:
+    """Cancel it; if it has failed already, that no longer matters."""
+    if not task.cancel() and not task.cancelled():
+        task.exception()
+
+
 def find_access(url: str | None = None, token: str | None = None) -> Access:
     url, token = url or os.environ.get("DSEC_URL"), token or os.environ.get("DSEC_TOKEN")
     if url:
@@ -201,8 +207,11 @@ class Connection:
     ) -> tuple[M, bytes]:
         return wire.decode_reply(reply, await self.send(subject, wire.encode(request, data), timeout))
 
+    async def lifecycle_data(self, verb: str, request: wire.Model, reply: type[M]) -> tuple[M, bytes]:
+        return await self.ask(subjects.lifecycle(self.project, verb), request, reply, timeout=7)
+
     async def lifecycle(self, verb: str, request: wire.Model, reply: type[M]) -> M:
-        return (await self.ask(subjects.lifecycle(self.project, verb), request, reply, timeout=7))[0]
+        return (await self.lifecycle_data(verb, request, reply))[0]
 
     def later(self, work: Coroutine[Any, Any, object]) -> None:
         """Tidy up without making the caller wait. If that fails, the platform's own expiry does it."""

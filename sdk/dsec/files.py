@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import contextlib
+import hashlib
 import io
 import os
 import posixpath
@@ -78,28 +79,28 @@ def _local_errors() -> Iterator[None]:
         raise errors.of_errno(error.errno or 0)(f"on this machine: {where}{error.strerror}") from None
 
 
+def _digest(source: Path) -> bytes:
+    digest = hashlib.sha256()
+    with _local_errors():
+        for piece in tree.pack(os.fsencode(source), anonymous=True):
+            digest.update(piece)
+    return digest.digest()
+
+
 class AsyncFiles:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
     async def _blocks(self, call: FileCall, limit: int | None) -> AsyncGenerator[bytes, None]:
-        """Each block is asked for before the one before it is handed over."""
-        op = await self._channel.operation()
-        with op:
-            block, _ = await op.start(call)
-            while True:
-                if limit is not None and op.offsets[0] > limit:
-                    raise errors.QuotaExceeded(f"{call.path} is larger than {limit:,} bytes; pass a higher `max_size`")
-                if op.exit:
+        size = 0
+        with await self._channel.operation(call) as op:
+            async with contextlib.aclosing(op.blocks()) as blocks:
+                async for block in blocks:
+                    if limit is not None and (size := size + len(block)) > limit:
+                        raise errors.QuotaExceeded(
+                            f"{call.path} is larger than {limit:,} bytes; pass a higher `max_size`"
+                        )
                     yield block
-                    return
-                following = asyncio.ensure_future(op.read(follow=False))
-                try:
-                    yield block
-                    block, _ = await following
-                finally:
-                    if not following.cancel() and not following.cancelled():
-                        following.exception()
 
     async def stream(self, path: Path, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
         """A file of any size, in blocks."""
@@ -163,9 +164,9 @@ class AsyncFiles:
             return b"".join(block)
 
         block, sent = await asyncio.to_thread(gather), 0
-        op = await self._channel.operation()
-        with op:
-            await op.start(call, more_input=True, detach=True)
+        content = b"" if self._channel.claim is None else await asyncio.to_thread(_digest, source)
+        with await self._channel.operation(call, content) as op:
+            await op.start(more_input=True, detach=True)
             while block:
                 sent += len(block)
                 taken, block = await asyncio.gather(op.write(memoryview(block)), asyncio.to_thread(gather))

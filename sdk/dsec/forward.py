@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from dsec.blocking import Blocking, Forwarded, blocking
-from dsec.channel import Channel, Operation
+from dsec.channel import Channel
+from dsec.operation import Operation
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, InvalidRequest
 from dsec_schemas.operations import Connect
@@ -52,9 +53,10 @@ class AsyncForward:
 
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(Error, OSError):
-            op = await self._channel.operation()
-            with op:
-                await op.start(self._action, more_input=True, detach=True)
+            op = await self._channel.operation(self._action)
+            with contextlib.ExitStack() as stack:
+                stack.callback(op.release)
+                await op.start(more_input=True, detach=True)
                 sending = asyncio.create_task(_send(reader, op))
                 try:
                     while not op.exit:

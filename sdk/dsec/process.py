@@ -6,13 +6,13 @@ import signal as signals
 from collections.abc import AsyncGenerator
 from typing import Any, Literal, NamedTuple, Self
 
-from dsec.blocking import Blocking, Forwarded, blocking, iterating
-from dsec.channel import Channel, Data, Operation, as_bytes
+from dsec.blocking import Blocking, Forwarded, blocking, iterating, wait
+from dsec.channel import Channel, Data, as_bytes
+from dsec.operation import Operation
 from dsec.result import Result
 from dsec_schemas import wire
 from dsec_schemas.errors import NotFound
-from dsec_schemas.fields import new_id
-from dsec_schemas.operations import MAX_OUTPUT, Command, Release
+from dsec_schemas.operations import MAX_OUTPUT, CloseShell, Command
 
 
 class Chunk(NamedTuple):
@@ -54,7 +54,7 @@ class AsyncProcess:
     async def wait(self, timeout: float | None = None) -> Result:
         """The result, with the output from its beginning. Raises `TimeoutError` if the command is still running."""
         async with asyncio.timeout(timeout):
-            return await Operation(self._op.channel, self.id).collect()
+            return await self._op.from_the_start().collect()
 
     async def write(self, data: Data) -> None:
         """Send input. Waits while the command is behind in reading it."""
@@ -92,9 +92,9 @@ class Process(Blocking[AsyncProcess]):
 class AsyncShell:
     """Its directory, variables, functions and options last from one command to the next."""
 
-    def __init__(self, channel: Channel, **settings: Any) -> None:
+    def __init__(self, channel: Channel, name: str, **settings: Any) -> None:
         self._channel, self._settings = channel, settings
-        self.id = new_id()
+        self.id = name
         wire.build(Command, command="", **settings)
 
     def __repr__(self) -> str:
@@ -114,13 +114,14 @@ class AsyncShell:
     async def close(self) -> None:
         """End the shell. Its background jobs live on."""
         with contextlib.suppress(NotFound):
-            await self._channel.ask("release", Release(shell=self.id), wire.Empty)
+            await self._channel.run(CloseShell(shell=self.id))
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or self._channel.claim is None:  # a replay will want the shell as it was
+            await self.close()
 
 
 class Shell(Blocking[AsyncShell]):
@@ -130,5 +131,5 @@ class Shell(Blocking[AsyncShell]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        wait(self.aio.__aexit__(kind))

@@ -1,22 +1,34 @@
 """A handle on one sandbox."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Self, TypedDict, Unpack
+import functools
+import inspect
+import itertools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
 
+from dsec import changes
 from dsec.blocking import Blocking, Forwarded, blocking, blocking_as, wait
-from dsec.channel import Channel, Data, Operation, as_bytes
+from dsec.channel import Channel, Data, as_bytes
 from dsec.connection import Connection, Unanswered
 from dsec.files import AsyncFiles, Files
 from dsec.forward import AsyncForward, Forward
 from dsec.opening import opening
+from dsec.operation import Operation
 from dsec.process import AsyncProcess, AsyncShell, Process, Shell
+from dsec.replay import Recorded
 from dsec.result import Result
 from dsec.screen import AsyncScreen, Screen
+from dsec.submission import collect, submit
+from dsec.trajectory import Step, steps
 from dsec_schemas import subjects, wire
-from dsec_schemas.errors import Error, NotFound
-from dsec_schemas.operations import Command, Read
-from dsec_schemas.sandboxes import Info, Stop
+from dsec_schemas.errors import Error, InvalidRequest, NotFound, SandboxLost, Superseded
+from dsec_schemas.fields import new_id
+from dsec_schemas.images import ImageInfo
+from dsec_schemas.operations import Checkpoint, Command, Pause, Read, Record, Request
+from dsec_schemas.sandboxes import Create, Info, Origin, Stop
+from dsec_schemas.trajectories import MAX_DATA
 
 DEFAULT_TERMINAL = (24, 80)
 
@@ -35,10 +47,13 @@ class RunOptions(ShellOptions, total=False):
 
 
 class AsyncSandbox:
-    def __init__(self, connection: Connection, sandbox_id: str, key: str | None = None) -> None:
+    def __init__(self, connection: Connection, sandbox_id: str, key: str | None = None, *, owner: bool = False) -> None:
+        """The `owner` of a key is the handle that was created with it, whose calls a replay repeats."""
         self.id, self.key = sandbox_id, key
-        self._channel = Channel(connection, sandbox_id)
+        self._channel = Channel(connection, sandbox_id, 0 if owner and key else None)
         self._forwards: list[AsyncForward] = []
+        self._shells, self._forks = itertools.count(), itertools.count()
+        self._secrets: Mapping[str, str] = {}
         self.files = AsyncFiles(self._channel)
         self.screen = AsyncScreen(self._channel)
 
@@ -68,10 +83,11 @@ class AsyncSandbox:
         """Start a command. Its input stays open unless `stdin` gives all of it. `pty` may be (rows, columns)."""
         terminal = DEFAULT_TERMINAL if pty is True else pty or None
         action = wire.build(Command, command=command, timeout=timeout, pty=terminal, **options)
-        data, op = None if stdin is None else as_bytes(stdin), await self._channel.operation()
+        data = None if stdin is None else as_bytes(stdin)
+        op = await self._channel.operation(action, data or b"")
         with contextlib.ExitStack() as unless_started:
-            unless_started.callback(op.release)
-            await op.start(action, more_input=data is None or len(data) > 0, detach=True)
+            unless_started.enter_context(op)
+            await op.start(more_input=data is None or len(data) > 0, detach=True)
             unless_started.pop_all()
         if data:
             self._channel.connection.later(op.write(data, close=True))
@@ -86,7 +102,9 @@ class AsyncSandbox:
 
     @opening
     async def shell(self, **options: Unpack[ShellOptions]) -> AsyncShell:
-        return AsyncShell(self._channel, **options)
+        return AsyncShell(
+            self._channel, new_id() if self._channel.claim is None else f"s{next(self._shells)}", **options
+        )
 
     @opening
     async def forward(self, port: int, *, local_port: int = 0) -> AsyncForward:
@@ -99,31 +117,109 @@ class AsyncSandbox:
     async def info(self) -> Info:
         return await self._channel.info()
 
+    async def diff(self, *, exclude: Sequence[str] = ()) -> list[changes.Change]:
+        """What has changed since `baseline`, or else the first fork, or else the start."""
+        return await changes.diff(self._channel, exclude)
+
+    async def snapshot(self, name: str, *, exclude: Sequence[str] = ()) -> ImageInfo:
+        """Tag a new image: this sandbox's, with its changes as one more layer. `exclude` holds glob patterns."""
+        return await changes.snapshot(self._channel, name, exclude)
+
+    async def baseline(self) -> None:
+        """Set-up ends here: `diff` starts from this state."""
+        await self._channel.run(Checkpoint(kind="baseline"))
+
+    async def fork(self, count: int = 1, *, drop_processes: bool = False) -> list["AsyncSandbox"]:
+        """New sandboxes that start from this one's present state, and outlive it."""
+        wire.build(Create, image="fork", count=count)
+        channel = self._channel
+        with await channel.operation(Checkpoint(kind="fork", drop_processes=drop_processes, count=count)) as op:
+            origin = Origin(sandbox=self.id, checkpoint=(await op.run(as_bytes(b""))).stdout)
+            fields: dict[str, Any] = {"image": "fork", "origin": origin}
+            if self.key and channel.claim is not None:
+                fields |= {"key": f"{self.key}/fork{next(self._forks)}", "replay": True}
+            opener = functools.partial(open_sandbox, channel.connection, self._secrets)
+            return await collect(submit(channel.connection, count, fields, opener, numbered=True))
+
+    async def pause(self) -> int:
+        """Freeze it and push its memory out; any later operation resumes it. Returns the bytes freed."""
+        return 0 if self._over else (await self._channel.ask("pause", Request(), Pause))[0].freed
+
+    async def resume(self) -> None:
+        if not self._over:
+            await self._channel.ask("resume", Request(), wire.Empty)
+
+    @property
+    def _over(self) -> bool:
+        return bool(self._channel.replay and self._channel.replay.ended)
+
+    async def trajectory(self) -> list[Step]:
+        """Every operation that has ended, with its result, in the order in which they began."""
+        return [step async for step in steps(self._channel.connection, self.id)]
+
+    async def record(self, name: str, function: Callable[[], Any]) -> Any:
+        """Call `function`, await its result if need be, and log that. A replay returns it without the call.
+
+        The value must be plain JSON data, and comes back as JSON gives it, the first time too.
+        """
+        op = await self._recall(name)
+        value = None if isinstance(op, Recorded) else function()
+        return await self._remember(op, await value if inspect.isawaitable(value) else value)
+
+    async def _recall(self, name: str) -> Operation:
+        return await self._channel.operation(wire.build(Record, name=name))
+
+    async def _remember(self, op: Operation, value: Any) -> Any:
+        if isinstance(op, Recorded) and self._channel.replay:
+            await op.collect()
+            return json.loads(self._channel.replay.restore(op.step.input))
+        try:
+            data = json.dumps(value, ensure_ascii=False).encode()
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"record takes plain JSON data: {error}") from None
+        if len(data) > MAX_DATA:
+            raise InvalidRequest(f"the value has {len(data):,} bytes as JSON; the limit is {MAX_DATA:,}")
+        with op:
+            await op.run(memoryview(data))
+        return json.loads(data)
+
     async def stop(self) -> None:
         """End the sandbox, whatever its state. Returns once its processes are gone."""
-        while self._forwards:
-            await self._forwards.pop().close()
-        connection = self._channel.connection
-        link = await connection.link()
-        with contextlib.suppress(NotFound):
+        await self._close_forwards()
+        channel, connection = self._channel, self._channel.connection
+        subject = subjects.sandbox(connection.project, self.id, "stop")
+        with contextlib.suppress(NotFound, SandboxLost):
+            if channel.claim is not None:  # only the keeper knows whether a newer handle has taken over
+                await channel.ask("stop", Request(), wire.Empty)
+                return
             try:
-                wire.decode_reply(
-                    wire.Empty,
-                    await link.request(subjects.sandbox(connection.project, self.id, "stop"), b"", 5),
-                )
+                wire.decode_reply(wire.Empty, await (await connection.link()).request(subject, b"", 5))
             except Unanswered:  # no keeper has it, now or yet
                 await connection.lifecycle("stop", Stop(id=self.id), wire.Empty)
+
+    async def _close_forwards(self) -> None:
+        while self._forwards:
+            await self._forwards.pop().close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """A sandbox with a key is a rollout worth keeping, so an exception leaves it as it is."""
-        if kind is None:
-            await self.stop()
-        elif self.key is None:
-            with contextlib.suppress(Error):  # the caller's own exception matters more
-                await self.stop()
+        """A sandbox with a key is a rollout worth keeping, so an exception only pauses it."""
+        with contextlib.suppress(Error if kind else Superseded):  # the caller's own exception matters more
+            await self._close_forwards()
+            await (self.pause() if kind and self.key else self.stop())
+
+
+async def open_sandbox(
+    connection: Connection, secrets: Mapping[str, str], sandbox_id: str, request: Create
+) -> AsyncSandbox:
+    """The handle that answers a create request."""
+    sandbox = AsyncSandbox(connection, sandbox_id, request.key, owner=True)
+    sandbox._secrets = secrets
+    if request.replay:
+        await sandbox._channel.take_over(secrets)
+    return sandbox
 
 
 class Sandbox(Blocking[AsyncSandbox]):
@@ -137,7 +233,19 @@ class Sandbox(Blocking[AsyncSandbox]):
     shell = blocking_as(Shell, AsyncSandbox.shell)
     forward = blocking_as(Forward, AsyncSandbox.forward)
     info = blocking(AsyncSandbox.info)
+    diff = blocking(AsyncSandbox.diff)
+    snapshot = blocking(AsyncSandbox.snapshot)
+    baseline = blocking(AsyncSandbox.baseline)
+    fork = blocking_as(list["Sandbox"], AsyncSandbox.fork)
+    pause = blocking(AsyncSandbox.pause)
+    resume = blocking(AsyncSandbox.resume)
+    trajectory = blocking(AsyncSandbox.trajectory)
     stop = blocking(AsyncSandbox.stop)
+
+    def record(self, name: str, function: Callable[[], Any]) -> Any:
+        """Call `function` and log its value, which must be plain JSON data. A replay returns it without the call."""
+        op = wait(self.aio._recall(name))
+        return wait(self.aio._remember(op, None if isinstance(op, Recorded) else function()))  # on the caller's thread
 
     def __enter__(self) -> Self:
         return self

@@ -45,7 +45,7 @@ def test_a_batch_with_a_key(client):
         box.stop()
 
 
-@pytest.mark.parametrize(("key", "state"), [(None, "ended"), ("kept", "running")])
+@pytest.mark.parametrize(("key", "state"), [(None, "ended"), ("kept", "paused")])
 def test_an_exception_keeps_only_a_sandbox_with_a_key(client, key, state):
     with pytest.raises(ZeroDivisionError), client.create(key=key) as sb:
         raise ZeroDivisionError

@@ -1,28 +1,40 @@
-"""Appending to the event log."""
+"""Appending to JetStream."""
 
 import asyncio
 import logging
+import math
+import time
 
+import orjson
 from nats.aio.client import Client
 from nats.errors import Error
 
 from dsec_schemas import wire
+from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.events import Event
 
 log = logging.getLogger(__name__)
 
 
-async def append(nats: Client, event: Event, *, patient: bool = True) -> int:
-    """Returns the event's sequence number once JetStream has it.
+async def store(nats: Client, subject: str, payload: bytes, patience: float) -> int:
+    """Returns the message's sequence number once a stream has it.
 
-    A `patient` writer tries for ever, and may so write an event twice, which the fold allows.
+    It tries again for `patience` seconds, and may so write a message twice, which every reader allows for.
     """
-    payload = wire.encode(event)
+    deadline = time.monotonic() + patience
     while True:
         try:
-            return (await nats.jetstream().publish(event.subject, payload, timeout=3)).seq
-        except (TimeoutError, Error) as error:
-            if not patient:
-                raise
-            log.warning("appending %s: %r", event.subject, error)
-            await asyncio.sleep(0.2)
+            answer = orjson.loads((await nats.request(subject, payload, 3)).data)
+            if "error" not in answer:
+                return int(answer["seq"])
+            cause = answer["error"]["description"]
+        except (Error, TimeoutError) as error:
+            cause = str(error)
+        if time.monotonic() >= deadline:
+            raise InfrastructureError(f"JetStream did not store a message on {subject}: {cause}")
+        log.warning("storing %s: %s", subject, cause)
+        await asyncio.sleep(0.2)
+
+
+async def append(nats: Client, event: Event, patience: float = math.inf) -> int:
+    return await store(nats, event.subject, wire.encode(event), patience)

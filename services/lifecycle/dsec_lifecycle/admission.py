@@ -8,9 +8,11 @@ from nats.aio.msg import Msg
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_schemas import events, subjects, wire
-from dsec_schemas.errors import Error, InvalidRequest, KeyInUse
+from dsec_schemas.errors import Error, InvalidRequest, KeyInUse, NotFound, TrajectoryDiverged
 from dsec_schemas.sandboxes import Create, Spec, Wait, batch_id
 from dsec_schemas.state import Batch
+
+MAY_DIFFER_IN_REPLAY = ("secrets", "labels", "idle_timeout", "pause_timeout")
 
 
 class Admission:
@@ -25,16 +27,17 @@ class Admission:
             request = wire.decode(Create, message.data)
         except InvalidRequest as error:
             return await self.reject(project, _salvage_id(message.data) or unnamed, error)
-        request_id, spec = request.id or unnamed, request.spec()
-        if spec.key:
+        request_id = request.id or unnamed
+        if request.key:
             await self._journal.catch_up()  # its first use may be on its way from the node
         if (project, request_id) in self._state.requests:
             return await self._journal.catch_up()
         try:
-            if holder := self._holder(project, spec):
+            spec = self._spec(project, request)
+            if holder := self._holder(project, spec, request):
                 await self._journal.write(events.Joined(project=project, batch=holder.id, request=request_id))
                 return None
-        except KeyInUse as error:
+        except Error as error:
             return await self.reject(project, request_id, error)
         sent = metadata.timestamp.timestamp()
         event = events.Admitted(
@@ -50,16 +53,34 @@ class Admission:
         await written
         return None
 
-    def _holder(self, project: str, spec: Spec) -> Batch | None:
-        """The unused sandbox that already has this key."""
+    def _spec(self, project: str, request: Create) -> Spec:
+        if not request.origin:
+            return request.spec()
+        parent = self._state.sandboxes.get(request.origin.sandbox)
+        if not parent or parent.batch.project != project or parent.started_at is None:
+            raise NotFound(f"there is no sandbox {request.origin.sandbox} to fork")
+        return parent.batch.spec.model_copy(update={"origin": request.origin, "key": request.key, "entrypoint": False})
+
+    def _holder(self, project: str, spec: Spec, request: Create) -> Batch | None:
+        """The sandbox that already has this key, if it is to answer this request."""
         if not spec.key or not (batch := self._state.keys.get((project, spec.job, spec.key))):
             return None
         sandbox = batch.sandboxes[0]
+        other = [name for name in Spec.model_fields if getattr(spec, name) != getattr(batch.spec, name)]
+        if request.replay and (sandbox.used or sandbox.phase not in ("stopping", "ended")):
+            for name in other:
+                if name in request.model_fields_set and name not in MAY_DIFFER_IN_REPLAY:
+                    then, now = (getattr(one, name) for one in (batch.spec, spec))
+                    shown = "" if name == "env" else f": {then!r}, not {now!r}"
+                    raise TrajectoryDiverged(f"key {spec.key!r} was created with another {name}{shown}")
+            return batch
         if sandbox.used:
-            raise KeyInUse(f"key {spec.key!r} belongs to sandbox {sandbox.id}, which has been used; choose a new key")
+            raise KeyInUse(
+                f"key {spec.key!r} belongs to sandbox {sandbox.id}, which has been used; pass replay=True or a new key"
+            )
         if sandbox.phase in ("stopping", "ended"):
             return None
-        if other := [name for name in Spec.model_fields if getattr(spec, name) != getattr(batch.spec, name)]:
+        if other:
             raise KeyInUse(f"key {spec.key!r} belongs to sandbox {sandbox.id}, made with another {' and '.join(other)}")
         return batch
 

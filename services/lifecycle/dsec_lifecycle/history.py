@@ -1,15 +1,18 @@
-"""Pages of the event log for clients, who have no rights on JetStream itself."""
+"""Pages of the event log and of trajectories, for clients, who have no rights on JetStream itself."""
 
 from typing import Any
 
 import orjson
-from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, RawStreamMsg
+from nats.js.errors import NotFoundError
 
 from dsec_lifecycle.journal import Journal
 from dsec_schemas import streams, subjects, wire
+from dsec_schemas.errors import NotFound
 from dsec_schemas.events import EventPage, ReadEvents
 from dsec_schemas.fields import new_id
 from dsec_schemas.sandboxes import LONG_POLL, PAGE
+from dsec_schemas.trajectories import ReadSteps, StepPage
 
 
 async def read_events(journal: Journal, project: str, request: ReadEvents) -> EventPage:
@@ -48,7 +51,7 @@ async def read_events(journal: Journal, project: str, request: ReadEvents) -> Ev
         event = orjson.loads(message.data)
         if request.sandbox is None or _concerns(event, request.sandbox):
             if "spec" in event:  # a variable may hold a secret
-                event["spec"]["env"] = dict.fromkeys(event["spec"]["env"], "...")
+                event["spec"] |= {name: dict.fromkeys(event["spec"][name], "...") for name in ("env", "secrets")}
             items.append({"sequence": after, **event})
     more = len(messages) < pending
     return EventPage(items=items, next=after if more else max(after, end), more=more)
@@ -56,3 +59,30 @@ async def read_events(journal: Journal, project: str, request: ReadEvents) -> Ev
 
 def _concerns(event: dict[str, Any], sandbox_id: str) -> bool:
     return sandbox_id in event["ids"] if "ids" in event else sandbox_id.startswith(f"{event['batch']}-")
+
+
+async def _next(journal: Journal, subject: str, first: int) -> RawStreamMsg | None:
+    try:
+        return await journal.stream.get_msg(streams.TRAJECTORIES, first, subject, direct=True, next=True)
+    except NotFoundError:
+        return None
+
+
+async def read_steps(journal: Journal, project: str, request: ReadSteps) -> tuple[StepPage, bytes]:
+    subject, after = subjects.trajectory(project, request.sandbox, "step"), request.sequence
+    steps: list[bytes] = []
+    size = 0
+    while message := await _next(journal, subject, after + 1):
+        assert message.data and message.seq
+        if (size := size + len(message.data)) > wire.CHUNK or len(steps) == PAGE:
+            break
+        steps.append(message.data)
+        after = message.seq
+    return StepPage(sizes=[len(step) for step in steps], next=after if message else None), b"".join(steps)
+
+
+async def read_blob(journal: Journal, project: str, request: ReadSteps) -> tuple[wire.Empty, bytes]:
+    message = await _next(journal, subjects.trajectory(project, request.sandbox, "blob"), max(1, request.sequence))
+    if not message or message.seq != request.sequence:
+        raise NotFound(f"a part of the trajectory of {request.sandbox} has expired")
+    return wire.Empty(), message.data or b""

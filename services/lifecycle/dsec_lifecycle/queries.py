@@ -1,4 +1,4 @@
-"""What clients ask lifecycle: `wait`, `cancel`, `get`, `list`, `stop`, `events` and `layers`."""
+"""What clients ask lifecycle: `wait`, `cancel`, `get`, `list`, `stop`, and the logs."""
 
 import heapq
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ from nats.aio.msg import Msg
 from dsec_common.bus import Reply
 from dsec_common.changes import Changes
 from dsec_lifecycle.admission import Admission
-from dsec_lifecycle.history import read_events
+from dsec_lifecycle.history import read_blob, read_events, read_steps
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_schemas import events, subjects, wire
@@ -29,6 +29,7 @@ from dsec_schemas.sandboxes import (
     Wait,
 )
 from dsec_schemas.state import Batch, Sandbox
+from dsec_schemas.trajectories import ReadSteps
 
 
 class Queries:
@@ -44,6 +45,8 @@ class Queries:
             "list": self._list,
             "stop": self._stop,
             "layers": self._layers,
+            "trajectory": lambda project, data: read_steps(journal, project, wire.decode(ReadSteps, data)),
+            "blob": lambda project, data: read_blob(journal, project, wire.decode(ReadSteps, data)),
             "events": lambda project, data: read_events(journal, project, wire.decode(events.ReadEvents, data)),
         }
 
@@ -121,7 +124,9 @@ class Queries:
     async def _get(self, project: str, data: bytes) -> Info:
         request = wire.decode(Get, data)
         await self._journal.catch_up()
-        return self._info(self._find(project, request.id))
+        info = self._info(sandbox := self._find(project, request.id))
+        info.root = sandbox.batch.root
+        return info
 
     async def _list(self, project: str, data: bytes) -> Listing:
         request = wire.decode(List, data)
@@ -130,6 +135,7 @@ class Queries:
             (position, sandbox)
             for sandbox in self._state.live.values()
             if sandbox.batch.project == project
+            and sandbox.batch.spec.backend != "fncall"
             and request.job in (None, sandbox.batch.spec.job)
             and request.labels.items() <= sandbox.batch.spec.labels.items()
             and (position := _position(sandbox)) > (request.after or "")
@@ -155,6 +161,7 @@ class Queries:
             image=spec.image,
             layers=spec.layers,
             digests=root.digests if root else {},
+            parent=spec.origin and spec.origin.sandbox,
             backend=spec.backend,
             qos=spec.qos,
             limits=spec.limits(),

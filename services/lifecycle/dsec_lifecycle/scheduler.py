@@ -59,6 +59,7 @@ def _line_key(batch: Batch) -> Hashable:
         spec.memory,
         spec.disk,
         spec.pids,
+        spec.origin and spec.origin.sandbox,
         *spec.node_labels.items(),
     )
 
@@ -73,7 +74,12 @@ class Scheduler:
 
     def add(self, batch: Batch, admitted: Awaitable[object] | None = None) -> None:
         waiting = self.waiting[batch.id] = Waiting(batch, root=batch.root)
+        if parent := self._parent(batch):
+            waiting.root = parent.batch.root
         background(self._prepare(waiting, admitted), vital=True)
+
+    def _parent(self, batch: Batch) -> Sandbox | None:
+        return self._journal.state.sandboxes.get(batch.spec.origin.sandbox) if batch.spec.origin else None
 
     async def _prepare(self, waiting: Waiting, admitted: Awaitable[object] | None) -> None:
         batch = waiting.batch
@@ -155,7 +161,7 @@ class Scheduler:
         if not groups:
             return asked, False
         roots = [self.root(group[0].batch) for _, group in groups]
-        request = Place(asks=[_ask(group, root) for (_, group), root in zip(groups, roots, strict=True) if root])
+        request = Place(asks=[self._ask(group, root) for (_, group), root in zip(groups, roots, strict=True) if root])
         try:
             answers = (await bus.ask(self._nats, subjects.place(subjects.SYSTEM), request, Placements, 2)).answers
         except InfrastructureError:
@@ -198,7 +204,9 @@ class Scheduler:
     def stop(self, sandboxes: Iterable[Sandbox]) -> None:
         sandboxes = list(sandboxes)
         self.close((sandbox for sandbox in sandboxes if sandbox.phase == "queued"), "stopped")
-        self._write(events.Stopping, (sandbox for sandbox in sandboxes if sandbox.phase in ("starting", "running")))
+        self._write(
+            events.Stopping, (sandbox for sandbox in sandboxes if sandbox.phase in ("starting", "running", "paused"))
+        )
 
     def close(self, sandboxes: Iterable[Sandbox], ending: Ending, error: Error | None = None) -> None:
         problem = wire.Problem.of(error) if error else None
@@ -235,14 +243,14 @@ class Scheduler:
                 waited = f"{batch.deadline - batch.created_at:.0f} s"
                 self.close(late, "failed", InfrastructureError(f"create waited {waited} for {self.reason(late[0])}"))
 
-
-def _ask(group: list[Sandbox], root: Root) -> Ask:
-    spec = group[0].batch.spec
-    return Ask(
-        count=len(group),
-        backend=spec.backend,
-        limits=spec.limits(),
-        node_labels=spec.node_labels,
-        layers=[digest[:16] for digest in root.layers[-8:]],
-        avoid=list({sandbox.node for sandbox in group if sandbox.node}),
-    )
+    def _ask(self, group: list[Sandbox], root: Root) -> Ask:
+        spec = group[0].batch.spec
+        return Ask(
+            count=len(group),
+            backend=spec.backend,
+            limits=spec.limits(),
+            node_labels=spec.node_labels,
+            layers=[digest[:16] for digest in root.layers[-8:]],
+            node=parent.node if (parent := self._parent(group[0].batch)) else None,
+            avoid=list({sandbox.node for sandbox in group if sandbox.node}),
+        )

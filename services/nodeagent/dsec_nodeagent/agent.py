@@ -27,7 +27,7 @@ from dsec_nodeagent.keepers import Keeper, Keepers
 from dsec_nodeagent.messages import Held, Launched
 from dsec_nodeagent.vm import support
 from dsec_schemas import events, streams, subjects, wire
-from dsec_schemas.errors import Error, InfrastructureError
+from dsec_schemas.errors import Error, InfrastructureError, NotFound, QuotaExceeded
 from dsec_schemas.images import Mount
 from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Heartbeat
 from dsec_schemas.sandboxes import Backend
@@ -150,7 +150,7 @@ class Agent:
     async def _launch(self, order: events.Assigned) -> None:
         try:
             await self._mount(order.root.layers)
-            keeper = self._holders.get(order.ids[0]) or await self._choose_keeper(len(order.ids))
+            keeper = self._holders.get(order.ids[0]) or await self._choose_keeper(order)
             self._hold(keeper, order.ids)
             result = await self._tell(keeper, "start", order, Launched)
         except Error as error:
@@ -180,7 +180,14 @@ class Agent:
                     raise
                 await asyncio.sleep(0.1)
 
-    async def _choose_keeper(self, count: int) -> Keeper:
+    async def _choose_keeper(self, order: events.Assigned) -> Keeper:
+        count = len(order.ids)
+        if origin := order.spec.origin:
+            if not (keeper := self._holders.get(origin.sandbox)):
+                raise NotFound(f"sandbox {origin.sandbox} ended before its fork started")
+            if len(keeper.sandboxes) + count > 2 * self._capacity.per_keeper:
+                raise QuotaExceeded("the keeper that holds the parent is full, and forks start beside their parent")
+            return keeper
         async with self._growing:
             emptiest = min(self._keepers, key=lambda keeper: len(keeper.sandboxes), default=None)
             if emptiest and len(emptiest.sandboxes) + count <= self._capacity.per_keeper:

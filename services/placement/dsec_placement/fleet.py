@@ -47,6 +47,8 @@ class Node:
 
 def unfit(node: Heartbeat, ask: Ask) -> str | None:
     """Why this node could never serve it."""
+    if ask.node not in (None, node.node):
+        return f"a fork starts on its parent's node, {ask.node}"
     if ask.backend not in node.backends:
         return f"it has no {ask.backend} backend"
     if missing := ask.node_labels.items() - node.labels.items():

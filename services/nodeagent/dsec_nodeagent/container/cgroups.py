@@ -11,6 +11,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.sandboxes import Limits
 
 CONTROLLERS = ("memory", "cpu", "pids")
@@ -152,12 +153,17 @@ class Group:
         return _count(f"{self.unified}/memory.events", "oom") > 0
 
     async def freeze(self) -> None:
-        """Returns once every process has stopped. One that is stuck in a read of the store stops when that ends."""
+        """Returns once every process has stopped."""
         write(f"{self.unified}/cgroup.freeze", 1)
-        for attempt in range(30):
+        for attempt in range(300):
             if _count(f"{self.unified}/cgroup.events", "frozen"):
                 return
             await asyncio.sleep(min(0.001 * attempt**2, 0.2))
+        raise InfrastructureError("the sandbox did not stand still within a minute: a process is stuck in the kernel")
+
+    def processes(self) -> set[int]:
+        groups = [entry.path for entry in os.scandir(self.unified) if entry.is_dir()]
+        return {int(pid) for group in groups for pid in read(f"{group}/cgroup.procs").split()}
 
     def thaw(self) -> None:
         if "memory" not in self._tree.v1:

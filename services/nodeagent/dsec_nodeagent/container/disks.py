@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsec_common import linux
+from dsec_schemas.errors import InvalidRequest
 
 BLOCK = 4096
 REUSE_FILES, REUSE_BYTES = 200, 32 << 20
@@ -29,7 +30,8 @@ _LOOP_CONFIGURE, _LOOP_CTL_REMOVE, _LOOP_CTL_GET_FREE = 0x4C0A, 0x4C81, 0x4C82
 _AUTOCLEAR, _DIRECT_IO = 4, 16
 _SHUTDOWN, _WITHOUT_FLUSH = 0x8004587D, 2
 _FEATURES = "none,extent,filetype,ext_attr,dir_index,dir_nlink,extra_isize,large_file,huge_file,flex_bg,uninit_bg"
-_OPTIONS = "noinit_itable,nobarrier,discard,inode_readahead_blks=0,no_prefetch_block_bitmaps,noauto_da_alloc"
+OPTIONS = "noinit_itable,nobarrier,discard,inode_readahead_blks=0,no_prefetch_block_bitmaps,noauto_da_alloc"
+_ENV = {"PATH": "/usr/sbin:/sbin:/usr/bin:/bin"}
 LEDGER = "loops"
 
 
@@ -62,8 +64,7 @@ class Disks:
                 "-E",
                 "num_backup_sb=0,lazy_itable_init=1",
             ]
-            env = {"PATH": "/usr/sbin:/sbin:/usr/bin:/bin"}
-            done = subprocess.run([*argv, f"/proc/self/fd/{fd}"], pass_fds=[fd], env=env, capture_output=True)
+            done = subprocess.run([*argv, f"/proc/self/fd/{fd}"], pass_fds=[fd], env=_ENV, capture_output=True)
             if done.returncode:
                 raise OSError(f"mke2fs: {done.stderr.decode(errors='replace').strip()}")
             blocks: list[tuple[int, bytes]] = []
@@ -79,19 +80,27 @@ class Disks:
                     blocks.append((offset, block))
                 offset += BLOCK
 
+    def image(self, size: int) -> int:
+        """A nameless file that holds an empty file system."""
+        blocks, fd = self._formatted(size), self._new_image(size)
+        try:
+            for offset, block in blocks:
+                os.pwrite(fd, block, offset)
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
+
     def make(self, size: int) -> Disk:
         path = self._mounts / str(next(self._numbers))
         with contextlib.ExitStack() as stack:
-            image = self._new_image(size)
-            stack.callback(os.close, image)
-            for offset, block in self._formatted(size):
-                os.pwrite(image, block, offset)
+            stack.callback(os.close, image := self.image(size))
             device, name = self._attach(image)
             stack.callback(os.close, device)
             path.mkdir()
-            linux.mount(name, str(path), "ext4", linux.MS_NODEV | linux.MS_NOATIME, _OPTIONS)
+            linux.mount(name, str(path), "ext4", linux.MS_NODEV | linux.MS_NOATIME, OPTIONS)
             disk = Disk(path, size, os.statvfs(path))
-            _lay_out(path)
+            lay_out(path)
             # The file system has its own copy of what it needs; drop the device's and the image's.
             for fd in (device, image):
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -118,10 +127,19 @@ class Disks:
         raise OSError(f"no loop device can be had: {name} is missing or busy")
 
 
-def _lay_out(path: Path) -> None:
+def lay_out(path: Path) -> None:
     os.mkdir(f"{path}/upper")
     os.chmod(f"{path}/upper", 0o755)
     os.mkdir(f"{path}/work")
+
+
+def copy(source: Disk, target: Disk) -> None:
+    """With overlayfs' whiteouts and marks. The source must stand still: `cp` then follows no link."""
+    argv = ["cp", "-aT", "--preserve=xattr", f"{source.path}/upper", f"{target.path}/upper"]
+    done = subprocess.run(argv, env=_ENV, capture_output=True)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").replace(f"{source.path}/upper", "")
+        raise InvalidRequest(f"cannot copy the sandbox's files: {cause[:200]} ... {cause[-100:]}")
 
 
 def wipe(disk: Disk) -> bool:
@@ -131,7 +149,7 @@ def wipe(disk: Disk) -> bool:
         with contextlib.suppress(OSError):
             shutil.rmtree(f"{disk.path}/upper")
             shutil.rmtree(f"{disk.path}/work")
-            _lay_out(disk.path)
+            lay_out(disk.path)
             return True
     destroy(disk.path)
     return False

@@ -17,13 +17,15 @@ from dsec_nodeagent.launcher.serve import MAX_MESSAGE
 from dsec_schemas.errors import InfrastructureError
 
 _PATH = sorted({str(Path(package.__path__[0]).parent) for package in (dsec_common, dsec_nodeagent, dsec_schemas)})
-_MAIN = "import sys; sys.path += sys.argv[1:]; from dsec_nodeagent.launcher.serve import main; main()"
+_MAIN = "import sys; sys.path += sys.argv[1:]; from {} import main; main()"
 _IN_FLIGHT = 4
 """Few enough that the socket always has room, so sending never blocks."""
 
 
 class Launcher:
     """Starts its process on first use, and again if that dies. With `filters` it serves sandboxes, else blanks."""
+
+    module = "dsec_nodeagent.launcher.serve"
 
     def __init__(self, scratch: Path, init: str, filters: tuple[bytes, bytes] | None = None) -> None:
         self._settings = (str(scratch), init, filters)
@@ -35,7 +37,7 @@ class Launcher:
         if self._socket is None:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:
-                argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _MAIN, *_PATH]
+                argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _MAIN.format(self.module), *_PATH]
                 self._process = subprocess.Popen(argv, stdin=theirs.fileno(), env={}, cwd="/")
             ours.send(marshal.dumps(self._settings))
             asyncio.get_running_loop().add_reader(ours.fileno(), self._receive, ours)

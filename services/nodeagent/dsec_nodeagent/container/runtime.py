@@ -8,8 +8,9 @@ import marshal
 import os
 import shutil
 import signal
+import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,6 +19,7 @@ from dsec_common.service import background
 from dsec_common.settings import Settings
 from dsec_nodeagent.container import cgroups, disks, seccomp
 from dsec_nodeagent.container.child import Child, exited
+from dsec_nodeagent.container.clock import Clock
 from dsec_nodeagent.container.ids import IdRanges
 from dsec_nodeagent.container.launcher import Launcher
 from dsec_schemas.errors import InfrastructureError
@@ -29,6 +31,7 @@ T = TypeVar("T")
 SPARES = 4
 """Blanks, and disks of each size in use, that a keeper has ready."""
 MAX_SPARE_DISKS = 64
+WORTH_RECLAIMING = 4 << 20
 SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh", "/usr/bin/sh")
 
 
@@ -64,6 +67,13 @@ class Blank:
     hostname: str
 
 
+@dataclass(frozen=True)
+class Frozen:
+    """A copy of a sandbox's writable layer, which forks share as a lower one. It lasts while anything refers to it."""
+
+    path: str
+
+
 class Runtime:
     def __init__(self, settings: Settings, keeper_id: int, directory: Path) -> None:
         init = shutil.which("catatonit", path="/usr/bin:/usr/local/bin:/usr/libexec/catatonit")
@@ -73,8 +83,8 @@ class Runtime:
         self._keeper_id = keeper_id
         self.tree = cgroups.Tree(settings.cgroups, settings.node)
         self._ids = IdRanges()
-        self._disks = disks.Disks(directory, settings.node_dir)
-        self._builder = Launcher(directory, init)  # one of its own, so that no command waits behind a blank
+        self.disks = disks.Disks(directory, settings.node_dir)
+        self.builder = Launcher(directory, init)  # one of its own, so that no command waits behind a blank
         self.launcher = Launcher(directory, init, seccomp.compile_filters())
         self._blanks = Stock(self._make_blank)
         self._disk_stocks: dict[int, Stock[disks.Disk]] = {}
@@ -85,19 +95,27 @@ class Runtime:
 
     def _disk_stock(self, size: int) -> Stock[disks.Disk]:
         if size not in self._disk_stocks:
-            self._disk_stocks[size] = Stock(lambda: asyncio.to_thread(self._disks.make, size))
+            self._disk_stocks[size] = Stock(lambda: asyncio.to_thread(self.disks.make, size))
         return self._disk_stocks[size]
 
     async def _make_blank(self) -> Blank:
         first_id, hostname = self._ids.take(), f"dsec-{os.urandom(4).hex()}"
         try:
-            pid, (user_namespace,) = await self._builder.call("blank", (first_id, hostname))
+            pid, (user_namespace,) = await self.builder.call("blank", (first_id, hostname))
         except InfrastructureError:
             self._ids.give_back(first_id)
             raise
         return Blank(pid, os.pidfd_open(pid), user_namespace, first_id, hostname)
 
-    async def create(self, sandbox_id: str, project: str, spec: Spec, layers: Sequence[str], cwd: str) -> "Container":
+    async def create(
+        self,
+        sandbox_id: str,
+        project: str,
+        spec: Spec,
+        layers: Sequence[str],
+        cwd: str,
+        frozen: Sequence["Frozen"] = (),
+    ) -> "Container":
         stock = self._disk_stock(spec.disk)
         async with contextlib.AsyncExitStack() as undo:
             disk = await stock.take()
@@ -107,13 +125,23 @@ class Runtime:
             undo.callback(group.remove)
             blank = await self._blanks.take()
             undo.push_async_callback(self._end, blank)
-            paths = [f"{self._layer_dir}/{digest}" for digest in layers]
+            paths = self.lower(layers, frozen)
             arguments = (blank.pid, blank.first_id, paths, str(disk.path), spec.memory, [*SHELLS, cwd])
             found, _ = await self.launcher.call("mount_root", arguments, [blank.user_namespace])
             undo.pop_all()
         # A moment later, so that the refill does not compete with this sandbox's first command.
         asyncio.get_running_loop().call_later(0.005, self._restock, stock)
         return Container(self, blank, disk, group, found)
+
+    def lower(self, layers: Sequence[str], frozen: Sequence["Frozen"]) -> list[str]:
+        return [os.path.join(self._layer_dir, digest) for digest in layers] + [copy.path for copy in frozen]
+
+    async def copy(self, source: disks.Disk) -> "Frozen":
+        disk, loop = await self._disk_stock(source.size).take(), asyncio.get_running_loop()
+        frozen = Frozen(f"{disk.path}/upper")
+        weakref.finalize(frozen, loop.call_soon_threadsafe, lambda: background(self._recycle(disk)))
+        await asyncio.to_thread(disks.copy, source, disk)
+        return frozen
 
     def _restock(self, stock: Stock[disks.Disk]) -> None:
         background(self._blanks.fill())
@@ -161,18 +189,44 @@ class Container:
         self.found = found
         """Which of the shells and the working directory the image has."""
         self.shell = next((path for path in SHELLS if path in found), None)
+        self.clock = Clock()
+        self._holds = 0
         self._numbers = itertools.count()
         self._occupied: list[str] = []
 
     async def destroy(self) -> None:
         await self._runtime.destroy(self)
 
+    async def _hold(self) -> None:
+        self._holds += 1
+        self.clock.stop()
+        try:
+            await self.group.freeze()
+        except BaseException:
+            self.resume()
+            raise
+
     async def pause(self) -> int:
-        await self.group.freeze()
-        return await asyncio.to_thread(self.group.reclaim)
+        await self._hold()
+        return await asyncio.to_thread(self.group.reclaim) if self.group.memory() >= WORTH_RECLAIMING else 0
 
     def resume(self) -> None:
-        self.group.thaw()
+        self._holds -= 1
+        if not self._holds:
+            self.group.thaw()
+            self.clock.start()
+
+    @contextlib.asynccontextmanager
+    async def standing_still(self) -> AsyncIterator[None]:
+        await self._hold()
+        try:
+            yield
+        finally:
+            self.resume()
+
+    async def copy_changes(self) -> "Frozen":
+        """Call while it stands still."""
+        return await self._runtime.copy(self.disk)
 
     def new_cgroup(self) -> str:
         """For one command. Also removes those of earlier commands whose background jobs have ended."""

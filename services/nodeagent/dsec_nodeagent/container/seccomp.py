@@ -67,7 +67,7 @@ Rule = tuple[Any, ...]
 """An action, the names of calls, and conditions on their arguments."""
 
 
-def _export(default: int, rules: Iterable[Rule]) -> bytes:
+def export(default: int, rules: Iterable[Rule]) -> bytes:
     compiled = pyseccomp.SyscallFilter(default)
     compiled.set_attr(_OPTIMIZE, _AS_TREE)
     for action, names, *conditions in rules:
@@ -107,4 +107,4 @@ def compile_filters() -> tuple[bytes, bytes]:
     those calls away. `clone3` is among them because its flags cannot be inspected; libc falls back to `clone`.
     """
     taken_away = [(pyseccomp.ERRNO(errno.EPERM), LAUNCHER_ONLY), (pyseccomp.ERRNO(errno.ENOSYS), "clone3")]
-    return _export(pyseccomp.ERRNO(errno.ENOSYS), _allowlist()), _export(pyseccomp.ALLOW, taken_away)
+    return export(pyseccomp.ERRNO(errno.ENOSYS), _allowlist()), export(pyseccomp.ALLOW, taken_away)

@@ -1,16 +1,19 @@
 """What a keeper needs of a backend. Everything that is the same on all of them is in `sandbox.Sandbox`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from nats.aio.client import Client
 
 from dsec_common.settings import Settings
 from dsec_nodeagent.container.runtime import Runtime
 from dsec_nodeagent.keeper.operation import Operation
+from dsec_schemas.errors import NotFound
 from dsec_schemas.events import Assigned
+from dsec_schemas.fields import new_id
 from dsec_schemas.operations import Exit
 
 
@@ -21,7 +24,7 @@ class Runner(Protocol):
         """Carry out one operation: feed it `op.input`, give its output to `op.print`, and set `op.started`.
 
         Each operation is passed once. What the sandboxed code did is an `Exit`; anything else is an `Error`.
-        It returns soon after `op.cancel`.
+        It returns soon after `op.cancel`. A `Checkpoint` may come while the sandbox is paused; nothing else does.
         """
 
     async def close_shell(self, name: str) -> None: ...
@@ -52,3 +55,15 @@ class Host:
     directory: Path
     """The keeper's own: a tmpfs that is unmounted, with all below it, when the keeper ends."""
     runtime: Runtime
+    checkpoints: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
+
+    def offer(self, op: Operation, checkpoint: object) -> None:
+        """Answer a `fork` operation. The checkpoint lasts while that is held or a child refers to it."""
+        self.checkpoints[name := new_id()] = op.holds = checkpoint
+        op.print(0, name.encode())
+
+    def origin(self, order: Assigned) -> Any:
+        """The checkpoint that a fork starts from, or None if the order is not for a fork."""
+        if (origin := order.spec.origin) and origin.checkpoint not in self.checkpoints:
+            raise NotFound(f"the state that sandbox {origin.sandbox} kept for this fork is gone")
+        return origin and self.checkpoints[origin.checkpoint]

@@ -3,20 +3,21 @@
 import asyncio
 from collections.abc import Callable
 
-from dsec_nodeagent.keeper import process
+from dsec_nodeagent.keeper import process, states
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.machine import Machine, working_directory
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.keeper.shell import Shell
 from dsec_schemas.errors import InvalidRequest, QuotaExceeded
 from dsec_schemas.events import Assigned
-from dsec_schemas.operations import Exit, FileCall, Screen, Start
+from dsec_schemas.operations import Call, Changes, Checkpoint, Exit, FileCall, Screen, Start
 
 MAX_SHELLS = 64
 
 
 class ContainerRunner:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, host: Host, machine: Machine, lineage: states.Lineage) -> None:
+        self._host, self._lineage = host, lineage
         self.machine, self._container = machine, machine.container
         self._shells: dict[str, Shell] = {}
 
@@ -28,8 +29,12 @@ class ContainerRunner:
             await process.run_call(machine, op, {"kind": "prepare", "path": "", "mode": None})
 
     async def run(self, op: Operation) -> Exit:
-        if isinstance(op.action, Screen):
-            raise InvalidRequest('only a sandbox with backend="vm" has a screen')
+        if isinstance(op.action, Screen | Call):
+            needed = "vm" if isinstance(op.action, Screen) else "fncall"
+            raise InvalidRequest(f'{op.action.kind} needs a sandbox with backend="{needed}"')
+        if isinstance(op.action, Changes | Checkpoint):
+            await self._look_back(op, op.action)
+            return op.done()
         if not op.command:
             return await process.run_call(self.machine, op, op.action.model_dump())
         if not (name := op.command.shell):
@@ -39,6 +44,16 @@ class ContainerRunner:
                 raise QuotaExceeded(f"the sandbox already has {MAX_SHELLS} shells; close one")
             self._shells[name] = Shell(self.machine)
         return await self._shells[name].run(op, op.command)
+
+    async def _look_back(self, op: Operation, action: Changes | Checkpoint) -> None:
+        if isinstance(action, Changes):
+            await states.print_changes(self._host.runtime, self.machine, self._lineage, op, action)
+            return
+        shells = {shell.pid for shell in self._shells.values() if shell.pid}
+        child = await states.checkpoint(self.machine, self._lineage, action, shells)
+        self._lineage = states.Lineage(self._lineage.frozen, child.baseline)
+        if action.kind == "fork":
+            self._host.offer(op, child)
 
     async def close_shell(self, name: str) -> None:
         if shell := self._shells.pop(name, None):
@@ -59,6 +74,7 @@ class ContainerRunner:
             await self.close_shell(name)
         self.machine.close()
         await self._container.destroy()
+        self._lineage = states.Lineage()
 
 
 class Containers:
@@ -67,9 +83,10 @@ class Containers:
 
     async def create(self, sandbox_id: str, order: Assigned, lose: Callable[[str], None]) -> ContainerRunner:
         spec, root = order.spec, order.root
+        lineage: states.Lineage = self._host.origin(order) or states.Lineage()
         cwd = working_directory(spec, root)
-        container = await self._host.runtime.create(sandbox_id, order.project, spec, root.layers, cwd)
-        runner = ContainerRunner(Machine(container, spec, root, self._host.settings.node_dir))
+        container = await self._host.runtime.create(sandbox_id, order.project, spec, root.layers, cwd, lineage.frozen)
+        runner = ContainerRunner(self._host, Machine(container, spec, root, self._host.settings.node_dir), lineage)
         try:
             await runner.prepare()
         except BaseException:

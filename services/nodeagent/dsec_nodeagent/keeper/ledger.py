@@ -30,8 +30,10 @@ class Ledger:
         return None
 
     def forget(self, op_id: str) -> None:
-        if (op := self.held.pop(op_id, None)) and op.end is None:
-            op.cancel()
+        if op := self.held.pop(op_id, None):
+            op.holds = None
+            if op.end is None:
+                op.cancel()
         self._forgotten[op_id] = None
         if len(self._forgotten) > MAX_FORGOTTEN:
             del self._forgotten[oldest := next(iter(self._forgotten))]

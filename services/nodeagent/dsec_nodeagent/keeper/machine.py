@@ -33,7 +33,8 @@ class Watch:
     """How things stood when an operation began."""
 
     oom_kills: int
-    clock: float = field(default_factory=time.monotonic)
+    clock: float
+    began: float = field(default_factory=time.monotonic)
     date: float = field(default_factory=time.time)
     timed_out: bool = False
 
@@ -51,7 +52,7 @@ class Machine:
         return {
             "kind": "command",
             "argv": argv,
-            "env": ours | self.root.config.env | self.spec.env | (command.env or {}),
+            "env": ours | self.root.config.env | self.spec.env | self.spec.secrets | (command.env or {}),
             "cwd": os.path.join(self.cwd, command.cwd) if command.cwd else self.cwd,
             "user": command.user or self.user,
             "terminal": command.pty is not None,
@@ -74,7 +75,7 @@ class Machine:
             source.close()
 
     def watch(self) -> Watch:
-        return Watch(self.container.group.oom_kills())
+        return Watch(self.container.group.oom_kills(), self.container.clock.now())
 
     def status(self, watch: Watch, ending: Ending) -> Status:
         """How a process ended. Raises if the platform had a hand in it."""
@@ -106,6 +107,6 @@ class Machine:
         return Exit(
             status=status,
             code=code,
-            duration=time.monotonic() - watch.clock,
-            queued=watch.clock - op.received,
+            duration=self.container.clock.now() - watch.clock,
+            queued=watch.began - op.received,
         )

@@ -1,15 +1,15 @@
 """One operation, as its client sees it: input, output and an end, behind requests that may be repeated."""
 
 import asyncio
+import os
 import time
-from collections import deque
 from collections.abc import Callable
 
 from dsec_common.changes import Changes
-from dsec_nodeagent.keeper.output import WINDOW, Output
+from dsec_nodeagent.keeper.output import WINDOW, Copy, Output
 from dsec_nodeagent.keeper.pipes import Input, Source
 from dsec_schemas import wire
-from dsec_schemas.errors import Error
+from dsec_schemas.errors import Error, NotFound
 from dsec_schemas.operations import Command, Control, Exit, Progress, Read, Start, Write, Written
 from dsec_schemas.sandboxes import LONG_POLL
 
@@ -26,15 +26,20 @@ class Operation:
         self.changes = Changes()
         self.received = self.touched = time.monotonic()
         self.outputs = [Output(self.command.max_output if self.command else 0) for _ in range(2)]
+        self.given = Copy()
+        self.taken = None if self.command else Copy()
+        """The input, and the output that `outputs` does not keep, for the trajectory."""
+        self.holds: object = None
+        """What is to last for as long as the operation is held."""
         self.input = Input(b"", False, self.changes.announce)
         self._feed(data, not request.more_input)
-        self.started = self.cancelled = False
+        self.started = self.cancelled = self.ran = False
         self.end: Exit | Error | None = None
         # Whatever runs the operation sets these three.
         self.sources: dict[int, Source] = {}
         self.on_control: Callable[[Control], None] = lambda _: None
         self.on_cancel: Callable[[], None] = lambda: None
-        self._done: deque[str] = deque(maxlen=64)
+        self._last: dict[str, int] = {}
         self._hold: asyncio.TimerHandle | None = None
         if request.detach or not self.command:
             self._follow((0, 0))
@@ -47,6 +52,8 @@ class Operation:
         merged = self.command and self.command.merge_stderr
         output = self.outputs[0 if merged else stream]
         output.append(data)
+        if self.taken and stream == 0:
+            self.taken.append(data)
         if output.full and stream in self.sources:
             self.sources[stream].pause()
             if self.command and not self._hold:
@@ -63,22 +70,32 @@ class Operation:
         for source in self.sources.values():
             source.resume()
 
+    async def swallow_input(self) -> None:
+        """Take all the input, for the trajectory's sake alone."""
+        self.started, self.on_cancel = True, self.changes.announce
+        self.input.connect(os.open(os.devnull, os.O_WRONLY))
+        if not await self.changes.until(lambda: self.input.ended or self.cancelled, 600) or self.cancelled:
+            raise NotFound("the value did not arrive whole")
+
+    def done(self) -> Exit:
+        """The end of an operation that has no exit code of its own."""
+        return Exit(status="exited", code=0, duration=time.monotonic() - self.received)
+
     def finish(self, end: Exit | Error) -> None:
         if self.end is None:
             self.end = end
             self.touched = time.monotonic()
             self.input.close()
+            self.given, self.taken = Copy(), None
 
     def cancel(self) -> None:
         self.cancelled = True
         self.on_cancel()
 
-    async def wait_started(self) -> Progress | None:
-        """None if it has not started yet."""
+    async def wait_started(self) -> None:
         await self.changes.until(lambda: self.started or self.end is not None, LONG_POLL)
         if isinstance(self.end, Error):
             raise self.end
-        return Progress() if self.started or self.end else None
 
     async def read(self, request: Read) -> tuple[Progress, bytes]:
         stdout, stderr = self.outputs
@@ -106,20 +123,29 @@ class Operation:
 
     async def write(self, request: Write, data: bytes) -> Written:
         if not await self.changes.until(lambda: len(self.input.pending) < WINDOW, LONG_POLL):
-            return Written(state="taken" if request.id in self._done else "full")
-        if request.id not in self._done:
+            return Written(state="taken" if self._is_repeat(request.id) else "full")
+        if not self._is_repeat(request.id):
             if self.input.ended:
                 return Written(state="closed")
-            self._done.append(request.id)
+            self._note(request.id)
             self._feed(data, request.close)
         return Written(state="taken")
 
+    def _is_repeat(self, request_id: str) -> bool:
+        writer, _, sequence = request_id.partition("-")
+        return int(sequence) <= self._last.get(writer, -1)
+
+    def _note(self, request_id: str) -> None:
+        writer, _, sequence = request_id.partition("-")
+        self._last[writer] = int(sequence)
+
     def _feed(self, data: bytes, close: bool) -> None:
+        self.given.append(data)
         if close and self.command and self.command.pty:  # the first ends a partial line, the second the input
             data += _END_OF_TRANSMISSION * (1 if data.endswith(b"\n") else 2)
         self.input.write(data, close)
 
     def control(self, request: Control) -> None:
-        if request.id not in self._done and self.end is None:
-            self._done.append(request.id)
+        if not self._is_repeat(request.id) and self.end is None:
+            self._note(request.id)
             self.on_control(request)

@@ -1,7 +1,28 @@
 """What an operation has printed, in bounded memory."""
 
+from dsec_schemas.trajectories import MAX_DATA
+
 WINDOW = 2 << 20
 """How far a writer may run ahead of a reader that follows it, beyond what is kept anyway."""
+
+
+class Copy:
+    """All of a stream, or nothing of one that is too long for the trajectory."""
+
+    def __init__(self) -> None:
+        self.blocks: list[bytes] = []
+        self._size = 0
+
+    @property
+    def whole(self) -> bool:
+        return self._size <= MAX_DATA
+
+    def append(self, data: bytes) -> None:
+        self._size += len(data)
+        if self.whole:
+            self.blocks.append(data)
+        else:
+            self.blocks.clear()
 
 
 class Output:
@@ -19,6 +40,10 @@ class Output:
 
     def __len__(self) -> int:
         return len(self._head) + len(self._tail)
+
+    def __bytes__(self) -> bytes:
+        """The head and the tail, as a reader gets them who comes at the end."""
+        return b"".join((self._head, memoryview(self._tail)[max(0, len(self._tail) - self._tail_limit) :]))
 
     @property
     def full(self) -> bool:

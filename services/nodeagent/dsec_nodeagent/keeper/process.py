@@ -99,11 +99,16 @@ async def run_command(machine: Machine, op: Operation, command: Command) -> Exit
     else:
         argv = [shell_of(machine), "-l", "-c", 'exec "$@"', "sh", *line] if login else line
     watch = machine.watch()
+    timer: asyncio.TimerHandle
+    loop, clock, deadline = asyncio.get_running_loop(), machine.container.clock, watch.clock + command.timeout
     async with _running(machine, op, machine.request(command, argv), script) as child:
 
         def expire() -> None:
-            watch.timed_out = not child.ended.done()
-            if watch.timed_out:
+            nonlocal timer
+            if clock.now() < deadline:
+                timer = loop.call_later(clock.until(deadline), expire)
+            elif not child.ended.done():
+                watch.timed_out = True
                 child.kill()
 
         def control(request: Control) -> None:
@@ -116,7 +121,7 @@ async def run_command(machine: Machine, op: Operation, command: Command) -> Exit
                 child.signal_others(request.signal, same_group=True)
 
         op.on_control = control
-        timer = asyncio.get_running_loop().call_later(command.timeout, expire)
+        timer = loop.call_later(command.timeout, expire)
         ending = await child.ended
         timer.cancel()
     return machine.exit(op, watch, ending, through_shell=argv is not line)
@@ -138,4 +143,4 @@ async def run_call(machine: Machine, op: Operation, request: dict[str, Any]) -> 
         raise errors.QuotaExceeded(f"{request['kind']}: the sandbox is out of memory")
     if ending.code:
         raise errors.InfrastructureError(f"{request['kind']}: the call was cut off (code {ending.code})")
-    return Exit(status="exited", code=0, duration=time.monotonic() - watch.clock)
+    return op.done()

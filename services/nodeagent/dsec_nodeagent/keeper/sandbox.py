@@ -1,36 +1,48 @@
-"""A running sandbox: it answers operations, and knows when it is idle."""
+"""A running sandbox, on any backend: it answers requests, logs operations, pauses, and knows when it is idle."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from nats.aio.client import Client
 
 from dsec_common.bus import Reply
+from dsec_common.event_log import append
 from dsec_common.service import background
 from dsec_nodeagent.keeper.backend import Runner
 from dsec_nodeagent.keeper.ledger import Ledger
 from dsec_nodeagent.keeper.operation import Operation
-from dsec_schemas import wire
-from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded
-from dsec_schemas.operations import Command, Control, FileCall, Progress, Read, Release, Start, Write
+from dsec_nodeagent.keeper.recorder import Recorder
+from dsec_schemas import events, operations as ops, wire
+from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded, Superseded
+from dsec_schemas.trajectories import Claim
 
 log = logging.getLogger(__name__)
+R = TypeVar("R", bound=ops.Request)
 
 MAX_RUNNING, MAX_FILE_CALLS = 256, 16
-"""At once, in one sandbox. More commands and file calls wait their turn."""
+"""At once, in one sandbox. More wait their turn."""
 
 ENTRYPOINT = "entrypoint-0"
+_TRANSFERS = {"read", "write", "list", "upload", "download", "diff", "pack", "record"}
+"""Operations that need their client to the end, and that are harmless to do again from the start."""
 
 
 class Sandbox:
-    def __init__(self, runner: Runner, first_use: Callable[[], Awaitable[object]] | None) -> None:
-        self.runner = runner
-        self._first_use = first_use
-        self._use: asyncio.Future[object] | None = None
+    def __init__(self, sandbox_id: str, order: events.Assigned, runner: Runner, nats: Client) -> None:
+        self.id, self.order, self._runner, self._nats = sandbox_id, order, runner, nats
+        spec = order.spec
+        logged = spec.trajectory and spec.backend != "fncall"
+        self._recorder = Recorder(nats, order.project, sandbox_id, spec.secrets) if logged else None
         self._ledger = Ledger()
         self._tasks: set[asyncio.Task[None]] = set()
         self._running, self._file_calls = asyncio.Semaphore(MAX_RUNNING), asyncio.Semaphore(MAX_FILE_CALLS)
-        self._busy = 0
+        self._use: asyncio.Future[object] | None = None
+        self._claim, self._claimant = 0, ""
+        self._switching = asyncio.Lock()
+        self.paused_at: float | None = None
+        self._freed = self._busy = 0
         self._active = time.monotonic()
         self._gone: Error | None = None
 
@@ -43,9 +55,18 @@ class Sandbox:
         self._busy += change
         self._active = time.monotonic()
 
+    async def report(self, kind: type[events.Report], **fields: Any) -> None:
+        await append(self._nats, self.order.answer(kind, [self.id], **fields))
+
     async def start_entrypoint(self, argv: list[str]) -> None:
-        command = Command(command=argv, timeout=30 * 86400, max_output=1 << 20)
-        await self._begin(Start(op=ENTRYPOINT, action=command, more_input=True), b"").wait_started()
+        command = ops.Command(command=argv, timeout=30 * 86400, max_output=1 << 20)
+        await self._begin(ops.Start(op=ENTRYPOINT, action=command, more_input=True), b"").wait_started()
+
+    def accept(self, model: type[R], payload: bytes) -> tuple[R, bytes]:
+        request, data = wire.decode_with_data(model, payload)
+        if request.claim is not None and request.claim < self._claim:
+            raise Superseded(f"a newer client has claimed sandbox {self.id} by its key")
+        return request, data
 
     async def handle(self, verb: str, payload: bytes) -> Reply:
         self._activity(+1)
@@ -59,51 +80,91 @@ class Sandbox:
     async def _dispatch(self, verb: str, payload: bytes) -> Reply:
         match verb:
             case "start":
-                return await self._start(*wire.decode_with_data(Start, payload))
+                return await self._start(*self.accept(ops.Start, payload))
             case "read":
-                read = wire.decode(Read, payload)
-                return await self._known(read.op).read(read)
+                read, _ = self.accept(ops.Read, payload)
+                return await (await self._known(read.op, wake=not read.still_waiting)).read(read)
             case "write":
-                write, data = wire.decode_with_data(Write, payload)
-                return await self._known(write.op).write(write, data)
+                write, data = self.accept(ops.Write, payload)
+                return await (await self._known(write.op)).write(write, data)
             case "control":
-                control = wire.decode(Control, payload)
-                self._known(control.op).control(control)
+                control, _ = self.accept(ops.Control, payload)
+                (await self._known(control.op)).control(control)
             case "release":
-                release = wire.decode(Release, payload)
-                for op_id in release.ops:
+                for op_id in self.accept(ops.Release, payload)[0].ops:
                     self._ledger.forget(op_id)
-                if release.shell:
-                    await self.runner.close_shell(release.shell)
+            case "pause":
+                self.accept(ops.Request, payload)
+                return ops.Pause(freed=await self.pause())
+            case "resume":
+                self.accept(ops.Request, payload)
+                await self._resume()
+            case "claim":
+                return self._hand_over(wire.decode(ops.Takeover, payload).id)
             case _:
-                raise InvalidRequest(f"a sandbox has no operation {verb!r}")
+                raise InvalidRequest(f"a sandbox has no request {verb!r}")
         return wire.Empty()
 
-    def _known(self, op_id: str) -> Operation:
+    async def _known(self, op_id: str, *, wake: bool = True) -> Operation:
         if not (op := self._ledger.find(op_id)):
             raise NotFound(f"the sandbox has no process {op_id}")
+        if wake and op.end is None:
+            await self._resume()
         return op
 
-    async def _start(self, request: Start, data: bytes) -> Reply:
+    async def pause(self) -> int:
+        async with self._switching:
+            if self.paused_at is None and not self._gone:
+                self._freed = await self._runner.pause()
+                self.paused_at = time.monotonic()
+                await self.report(events.Paused, freed=self._freed)
+            return self._freed
+
+    async def _resume(self) -> None:
+        if self.paused_at is None and not self._switching.locked():
+            return
+        async with self._switching:
+            if self.paused_at is not None and not self._gone:
+                await self._runner.resume()
+                self.paused_at = None
+                await self.report(events.Resumed)
+
+    def _hand_over(self, claimant: str) -> Claim:
+        if not self._recorder or not self.order.spec.key:
+            raise InvalidRequest(f"sandbox {self.id} has no key")
+        if claimant != self._claimant:
+            self._claim, self._claimant = self._claim + 1, claimant
+            for op in list(self._ledger.held.values()):
+                if op.action.kind in _TRANSFERS and op.end is None and not op.ran:
+                    self._recorder.break_off(op.id)
+                    self._ledger.forget(op.id)
+        return self._recorder.claim(self._claim)
+
+    async def _start(self, request: ops.Start, data: bytes) -> Reply:
         for op_id in request.settled:
             self._ledger.forget(op_id)
-        op = self._ledger.find(request.op) or self._begin(request, data)
+        if op := self._ledger.find(request.op):
+            await self._known(op.id)
+        else:
+            op = self._begin(request, data)
         if request.detach:
             await op.wait_started()
-            return Progress()
-        return await op.read(Read.model_construct(op=op.id, offsets=(0, 0), follow=False))
+            return ops.Progress()
+        return await op.read(ops.Read(op=op.id))
 
-    def _begin(self, request: Start, data: bytes) -> Operation:
+    def _begin(self, request: ops.Start, data: bytes) -> Operation:
         action = request.action
-        if request.detach and not isinstance(action, FileCall) and self._running.locked():
+        if request.detach and isinstance(action, ops.Command | ops.Connect) and self._running.locked():
             raise QuotaExceeded(f"the sandbox already runs {MAX_RUNNING} commands and connections")
         if (
-            isinstance(action, Command)
+            isinstance(action, ops.Command)
             and action.shell
             and (not isinstance(action.command, str) or action.pty or data or request.more_input)
         ):
             raise InvalidRequest("a command for a shell is a string, and has no terminal and no input")
         op = self._ledger.held[request.op] = Operation(request, data)
+        if self._recorder and op.id != ENTRYPOINT and not isinstance(action, ops.Connect):
+            self._recorder.begin(request)
         self._tasks.add(task := background(self._carry_out(op)))
         task.add_done_callback(self._tasks.discard)
         return op
@@ -111,36 +172,57 @@ class Sandbox:
     async def _carry_out(self, op: Operation) -> None:
         activity = int(op.command is not None and op.id != ENTRYPOINT)
         self._activity(+activity)
+        end: ops.Exit | Error
         try:
-            if self._first_use and op.id != ENTRYPOINT:
-                self._use = self._use or asyncio.ensure_future(self._first_use())
-                await self._use
-            async with self._file_calls if isinstance(op.action, FileCall) else self._running:
-                if self._gone or op.cancelled:
-                    raise self._gone or NotFound(f"operation {op.id} was cancelled")
-                op.finish(await self.runner.run(op))
+            end = await self._run(op)
         except Error as error:
-            op.finish(error)
+            end = error
         except Exception as error:
             if not self._gone:
                 log.exception("operation %s", op.id)
-            op.finish(InfrastructureError(f"the node could not run the operation: {error}"))
-        finally:
-            self._activity(-activity)
-            if len(self._ledger.held) > 2:
-                self._ledger.trim()
+            end = InfrastructureError(f"the node could not run the operation: {error}")
+        op.ran = True
+        try:
+            if self._recorder:
+                await self._recorder.end(op, op.end or end)
+        except Error as error:
+            end = error
+        op.finish(end)
+        self._activity(-activity)
+        if len(self._ledger.held) > 2:
+            self._ledger.trim()
+
+    async def _run(self, op: Operation) -> ops.Exit:
+        action = op.action
+        if self.order.spec.key and op.id != ENTRYPOINT:
+            self._use = self._use or asyncio.ensure_future(self.report(events.Used))
+            await self._use
+        if isinstance(action, ops.Record):
+            await op.swallow_input()
+            return op.done()
+        async with self._file_calls if isinstance(action, ops.FileCall) else self._running:
+            if not isinstance(action, ops.Checkpoint):
+                await self._resume()
+            if self._gone or op.cancelled:
+                raise self._gone or NotFound(f"operation {op.id} was cancelled")
+            if isinstance(action, ops.CloseShell):
+                await self._runner.close_shell(action.shell)
+                return op.done()
+            return await self._runner.run(op)
 
     def refuse(self, reason: Error) -> None:
         """Fail every operation, now and later, with `reason`."""
         self._gone = reason
         for op in self._ledger.held.values():
-            if op.end is None:
+            op.holds = None
+            if op.end is None and not op.ran:
                 op.finish(reason)
                 op.cancel()
 
     async def close(self) -> None:
         """After `refuse`. Returns once nothing of it is left."""
-        self.runner.kill()
+        async with self._switching:
+            self._runner.kill()
         if self._tasks:
             await asyncio.wait(self._tasks)
-        await self.runner.destroy()
+        await self._runner.destroy()

@@ -24,12 +24,10 @@ from dsec_nodeagent.keeper.sandbox import Sandbox
 from dsec_nodeagent.messages import Held, Launched
 from dsec_schemas import events, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, NotFound, SandboxLost
+from dsec_schemas.operations import Request
 from dsec_schemas.sandboxes import Ending
 
 log = logging.getLogger(__name__)
-
-KEYED_GRACE = 24 * 3600.0
-"""A sandbox with a key is a rollout worth keeping: it lasts this much longer when idle."""
 
 STARTING_AT_ONCE = 8
 REMEMBERED = 10_000
@@ -103,8 +101,7 @@ class Keeper:
         if spec.backend not in self._backends:
             self._backends[spec.backend] = backends.load(spec.backend, self._host)
         runner = await self._backends[spec.backend].create(sandbox_id, order, functools.partial(self._lose, sandbox_id))
-        used = functools.partial(append, self._nats, order.answer(events.Used, [sandbox_id])) if spec.key else None
-        sandbox = Sandbox(runner, used)
+        sandbox = Sandbox(sandbox_id, order, runner, self._nats)
         try:
             if spec.entrypoint and (argv := config.entrypoint + config.cmd):
                 await sandbox.start_entrypoint(argv)
@@ -122,7 +119,11 @@ class Keeper:
             raise NotFound(f"sandbox {sandbox_id} has ended")
         if verb != "stop":
             self._check_layers(entry)
-            return await entry.sandbox.handle(verb, message.data)
+            reply = await entry.sandbox.handle(verb, message.data)
+            if verb == "pause":
+                self._check_idle(entry)
+            return reply
+        entry.sandbox.accept(Request, message.data)
         await self._end(entry, "stopped")
         return wire.Empty()
 
@@ -131,9 +132,21 @@ class Keeper:
             self._lose(entry.id, "the process that served its layers died")
 
     def _check_idle(self, entry: Entry) -> None:
-        spec = entry.order.spec
-        if (left := spec.idle_timeout + KEYED_GRACE * bool(spec.key) - entry.sandbox.idle_for) > 0:
-            entry.timer = asyncio.get_running_loop().call_later(left, self._check_idle, entry)
+        """A sandbox with a key is a rollout worth keeping, so idling only pauses it."""
+        spec, sandbox = entry.order.spec, entry.sandbox
+        if entry.timer:
+            entry.timer.cancel()
+        if entry.ending:
+            return
+        if sandbox.paused_at is None:
+            left = spec.idle_timeout - sandbox.idle_for
+        else:
+            left = spec.pause_timeout - (time.monotonic() - sandbox.paused_at)
+        if left > 0:  # no later than the idle timeout, since a request may resume it meanwhile
+            entry.timer = asyncio.get_running_loop().call_later(min(left, spec.idle_timeout), self._check_idle, entry)
+        elif spec.key and sandbox.paused_at is None and spec.backend != "fncall":
+            background(sandbox.pause())
+            entry.timer = asyncio.get_running_loop().call_later(1, self._check_idle, entry)
         else:
             self._end(entry, "idle")
 
@@ -154,7 +167,7 @@ class Keeper:
             await entry.sandbox.close()
         finally:
             problem = wire.Problem.of(error) if error else None
-            await append(self._nats, entry.order.answer(events.Ended, [entry.id], ending=ending, problem=problem))
+            await entry.sandbox.report(events.Ended, ending=ending, problem=problem)
             del self._entries[entry.id]
             self._ended[entry.id] = None
             if len(self._ended) > REMEMBERED:

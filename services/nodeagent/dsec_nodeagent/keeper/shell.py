@@ -14,7 +14,6 @@ import os
 import re
 import signal
 import termios
-from collections.abc import Callable
 
 from dsec_common.changes import Changes
 from dsec_nodeagent.container import cgroups
@@ -126,12 +125,12 @@ class Session:
         return None
 
     async def _await_end(self, op: Operation, command: Command, watch: Watch) -> Ending:
-        clock: Callable[[], float] = asyncio.get_running_loop().time
-        deadline, probed = clock() + command.timeout, False
+        clock = self._machine.container.clock
+        deadline, probed = watch.clock + command.timeout, False
         while not await self._changes.until(
-            lambda: self._settled() or op.cancelled, min(PROBE_INTERVAL, deadline - clock())
+            lambda: self._settled() or op.cancelled, min(PROBE_INTERVAL, clock.until(deadline))
         ):
-            if clock() >= deadline:
+            if clock.now() >= deadline:
                 watch.timed_out = True
                 break
             # A shell that reads an empty line is at its prompt. If it has not answered by then, it never will.
@@ -184,6 +183,10 @@ class Shell:
         self._session: Session | None = None
         self._turn = asyncio.Lock()
         self._has_run = False
+
+    @property
+    def pid(self) -> int | None:
+        return self._session.child.pid if self._session else None
 
     async def run(self, op: Operation, command: Command) -> Exit:
         async with self._turn:

@@ -8,13 +8,14 @@ import os
 import resource
 import struct
 
+from dsec_nodeagent.fncall import roots
 from dsec_nodeagent.launcher import build, enter, kernel
 
 MAX_MESSAGE = 1 << 17
-MAX_FDS = 16
+MAX_FDS = 128
 
 
-def main() -> None:
+def main(confine: type[enter.Confinement] = enter.Confinement) -> None:
     for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
         _signal.signal(number, _signal.SIG_DFL)  # an ignored signal would stay ignored in every sandbox
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
@@ -25,7 +26,7 @@ def main() -> None:
     home = os.pidfd_open(os.getppid())
     scratch, init, filters = marshal.loads(keeper.recv(MAX_MESSAGE))
     if filters:
-        confinement = enter.Confinement(*filters)
+        confinement = confine(*filters)
     else:
         template = build.template(scratch, init)
         build.go_home(home)
@@ -48,6 +49,9 @@ def main() -> None:
             elif verb == "blank":
                 result, user_namespace = build.blank(template, *arguments)
                 attached = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", user_namespace))]
+            elif verb == "renew_root":
+                roots.renew(*arguments)
+                result = None
             else:
                 result = build.mount_root(fds[0], *arguments)
             keeper.sendmsg([marshal.dumps((None, result))], attached)

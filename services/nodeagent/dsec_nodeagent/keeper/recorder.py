@@ -1,0 +1,93 @@
+"""Writing a sandbox's trajectory, and knowing which of its steps are still open."""
+
+import time
+from collections.abc import Mapping
+
+import orjson
+from nats.aio.client import Client
+
+from dsec_common.event_log import store
+from dsec_nodeagent.keeper.operation import Operation
+from dsec_schemas import subjects, wire
+from dsec_schemas.errors import Error
+from dsec_schemas.operations import Command, Exit, Start
+from dsec_schemas.trajectories import INLINE, Claim, Step, describe, placeholder
+
+PATIENCE = 60.0
+MAX_CALL = 500
+
+
+class Recorder:
+    def __init__(self, nats: Client, project: str, sandbox_id: str, secrets: Mapping[str, str]) -> None:
+        self._nats, self._project, self._sandbox_id = nats, project, sandbox_id
+        longest_first = sorted(secrets.items(), key=lambda item: -len(item[1]))
+        self._secrets = [
+            (form, placeholder(name))
+            for name, value in longest_first
+            for form in dict.fromkeys((value.encode(), orjson.dumps(value)[1:-1], repr(value)[1:-1].encode()))
+            if value
+        ]
+        self._count = 0
+        self._running: dict[str, Step] = {}
+        self._broken_off: dict[int, Step] = {}
+
+    def _redact(self, data: bytes) -> bytes:
+        for value, stand_in in self._secrets:
+            data = data.replace(value, stand_in)
+        return data
+
+    def begin(self, request: Start) -> None:
+        if request.repeats in self._broken_off:
+            index = self._broken_off.pop(request.repeats).index
+        else:
+            index, self._count = self._count, self._count + 1
+        call = self._redact(describe(request.action).encode()).decode()[:MAX_CALL]
+        self._running[request.op] = Step(
+            index=index,
+            op=request.op,
+            call=call,
+            fingerprint=request.fingerprint,
+            concurrent=not (request.detach and isinstance(request.action, Command)),
+            started_at=time.time(),
+        )
+
+    def break_off(self, op_id: str) -> None:
+        if step := self._running.pop(op_id, None):
+            self._broken_off[step.index] = step
+
+    def claim(self, number: int) -> Claim:
+        running, broken_off = list(self._running.values()), list(self._broken_off.values())
+        return Claim(claim=number, steps=self._count, running=running, broken_off=broken_off)
+
+    async def end(self, op: Operation, end: Exit | Error) -> None:
+        """Returns once the step is in the log."""
+        if not (begun := self._running.get(op.id)):
+            return
+        stdout, stderr = op.outputs
+        parts = [
+            op.action.__pydantic_serializer__.to_json(op.action, exclude_none=True),
+            b"".join(op.given.blocks),
+            b"".join(op.taken.blocks) if op.taken else bytes(stdout),
+            bytes(stderr),
+        ]
+        step = begun.model_copy()
+        step.ended_at = time.time()
+        step.truncated = not op.taken and len(parts[2]) + len(parts[3]) < stdout.total + stderr.total
+        step.whole = op.given.whole and (not op.taken or op.taken.whole)
+        if isinstance(end, Exit):
+            step.exit = end
+        else:
+            step.problem = wire.Problem.of(end)
+            step.problem.message = self._redact(step.problem.message.encode()).decode()
+        first, second, third, fourth = map(self._redact, parts)
+        step.sizes, body = (len(first), len(second), len(third), len(fourth)), b"".join((first, second, third, fourth))
+        try:
+            if len(body) > INLINE:
+                chunks = (body[start : start + wire.CHUNK] for start in range(0, len(body), wire.CHUNK))
+                step.blobs, body = [await self._store("blob", chunk) for chunk in chunks], b""
+            await self._store("step", wire.encode(step, body))
+        finally:
+            self._running.pop(op.id, None)
+
+    async def _store(self, kind: str, payload: bytes) -> int:
+        return await store(self._nats, subjects.trajectory(self._project, self._sandbox_id, kind), payload, PATIENCE)

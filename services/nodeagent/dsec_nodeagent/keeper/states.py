@@ -1,0 +1,77 @@
+"""A container's earlier states: its baseline, the checkpoints that forks start from, and what has changed since."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+from dsec_nodeagent.container.changes import REFUSED
+from dsec_nodeagent.container.child import Ending, exited
+from dsec_nodeagent.container.runtime import Frozen, Runtime
+from dsec_nodeagent.keeper import pipes
+from dsec_nodeagent.keeper.machine import Machine
+from dsec_nodeagent.keeper.operation import Operation
+from dsec_schemas.errors import InfrastructureError, InvalidRequest, QuotaExceeded
+from dsec_schemas.images import MAX_LAYERS
+from dsec_schemas.operations import Changes, Checkpoint
+
+MAX_STACK = MAX_LAYERS + 18
+ABANDONED = 60.0
+"""The sandbox stands still while its changes are read, so a client that stops reading gets this long."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lineage:
+    """What lies between a container's image and its writable layer."""
+
+    frozen: tuple[Frozen, ...] = ()
+    baseline: tuple[Frozen, ...] | None = None
+    """The same, as it was at the baseline."""
+
+
+async def checkpoint(machine: Machine, lineage: Lineage, action: Checkpoint, shells: set[int]) -> Lineage:
+    """The lineage of a child that is made now."""
+    container = machine.container
+    if len(machine.root.layers) + len(lineage.frozen) >= MAX_STACK:
+        raise QuotaExceeded(f"a sandbox stacks at most {MAX_STACK} layers, and each generation of forks adds one")
+    async with container.standing_still():
+        if action.kind == "fork" and not action.drop_processes and (others := container.group.processes() - shells):
+            raise InvalidRequest(
+                f"the sandbox has {len(others)} running processes, and a container's fork carries only files; "
+                "end them or pass drop_processes=True"
+            )
+        changed = os.listdir(f"{container.disk.path}/upper")
+        frozen = (*lineage.frozen, await container.copy_changes()) if changed else lineage.frozen
+    return Lineage(frozen, frozen if action.kind == "baseline" or lineage.baseline is None else lineage.baseline)
+
+
+async def print_changes(runtime: Runtime, machine: Machine, lineage: Lineage, op: Operation, action: Changes) -> None:
+    layers, container, watch = machine.root.layers, machine.container, machine.watch()
+    old = runtime.lower(layers, lineage.baseline or () if action.kind == "diff" else ())
+    new = [*runtime.lower(layers, lineage.frozen), f"{container.disk.path}/upper"]
+    async with container.standing_still():
+        with open(os.memfd_create("job"), "w+") as job, open(os.memfd_create("log"), "w+", errors="replace") as log:
+            json.dump([action.kind, f"{container.disk.path}/work", old, new, action.exclude], job)
+            job.seek(0)
+            reader, writer = os.pipe()
+            op.attach(0, source := pipes.Source(reader))
+            with open(writer, "wb") as output:
+                argv = [sys.executable, "-X", "utf8", "-m", "dsec_nodeagent.container.changes"]
+                program = subprocess.Popen(argv, stdin=job, stdout=output, stderr=log, env={})
+            op.started, op.on_cancel = True, program.kill
+            pidfd = os.pidfd_open(program.pid)
+            ended = asyncio.ensure_future(exited(pidfd))
+            while not (await asyncio.wait([ended], timeout=1))[0]:
+                if op.cancelled or time.monotonic() - op.touched > ABANDONED:
+                    program.kill()
+            os.close(pidfd)
+            source.drain()
+            source.close()
+            log.seek(0)
+            code, message = program.wait(), log.read().strip()[-500:]
+    machine.status(watch, Ending(0, False, None))
+    if code:
+        raise (InvalidRequest if code == REFUSED else InfrastructureError)(f"{action.kind}: {message or 'cut off'}")
