@@ -43,7 +43,7 @@ class Command(Model):
 class FileCall(Model):
     """`upload` takes, and `download`, `list` and `stat` give, the stream of `dsec_schemas.tree`."""
 
-    kind: Literal["read", "write", "list", "stat", "remove", "mkdir", "rename", "upload", "download"]
+    kind: Literal["read", "write", "list", "stat", "realpath", "remove", "mkdir", "rename", "upload", "download"]
     path: PathText
     user: User | None = None
     mode: int | None = Field(None, ge=0, le=0o7777)

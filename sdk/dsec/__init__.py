@@ -22,6 +22,7 @@ from dsec_schemas.errors import (
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from dsec.call_result import CallResult as CallResult
     from dsec.changes import Change as Change
     from dsec.client import AsyncClient as AsyncClient, Client as Client
     from dsec.files import Entry as Entry
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 _LAZY = {
     "dsec.client": "Client AsyncClient",
+    "dsec.call_result": "CallResult",
     "dsec.changes": "Change",
     "dsec.job": "Job AsyncJob",
     "dsec.trajectory": "Step",

@@ -161,6 +161,7 @@ class AsyncClient(AsyncCalls):
 
     async def close(self) -> None:
         """Stops no sandbox."""
+        await self._stop_pools()
         await self._connection.close()
 
     async def __aenter__(self) -> Self:

@@ -127,6 +127,14 @@ class AsyncFiles:
         """Of a link itself, not of its target."""
         return next(_entries((await self._channel.run(_call("stat", path, user))).stdout_bytes))
 
+    async def realpath(self, path: Path, *, user: str | None = None) -> str:
+        """The absolute path, with every link followed. It need not exist."""
+        return os.fsdecode((await self._channel.run(_call("realpath", path, user))).stdout_bytes)
+
+    def packed(self, path: Path, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
+        """A file or a tree as the stream of `dsec_schemas.tree`, which has its owners too."""
+        return self._blocks(_call("download", path, user), MAX_DOWNLOAD)
+
     async def exists(self, path: Path, *, user: str | None = None) -> bool:
         try:
             await self.stat(path, user=user)
@@ -225,6 +233,8 @@ class Files(Blocking[AsyncFiles]):
     write = blocking(AsyncFiles.write)
     list = blocking(AsyncFiles.list)
     stat = blocking(AsyncFiles.stat)
+    realpath = blocking(AsyncFiles.realpath)
+    packed = iterating(bytes, AsyncFiles.packed)
     exists = blocking(AsyncFiles.exists)
     mkdir = blocking(AsyncFiles.mkdir)
     rename = blocking(AsyncFiles.rename)

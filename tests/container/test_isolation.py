@@ -16,8 +16,11 @@ def sb(client):
 
 def test_namespaces_and_ids_are_its_own(client, sb):
     probe = f"cd /proc/self; readlink {' '.join(f'ns/{kind}' for kind in KINDS)}; hostname; awk '{{print $2}}' uid_map"
+    first = (
+        next(sb.spawn(f"echo $({probe}); sleep 300").stream()).data.decode().split()
+    )  # stays, so no number is reused
     with client.create() as other:
-        first, second = sb.run(probe).stdout.split(), other.run(probe).stdout.split()
+        second = other.run(probe).stdout.split()
     host = [*(os.readlink(f"/proc/self/ns/{kind}") for kind in KINDS), socket.gethostname(), "0"]
     assert all(len(set(values)) == 3 for values in zip(first, second, host, strict=True))
     assert abs(int(first[-1]) - int(second[-1])) >= 524_288

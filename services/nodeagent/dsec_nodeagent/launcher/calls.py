@@ -135,6 +135,8 @@ def _file_call(kind: str, path: bytes, request: dict[str, Any]) -> None:
                     target.write(block)
         case "stat":
             _send([tree.header(os.path.basename(path), os.lstat(path))])
+        case "realpath":
+            _send([os.path.realpath(path)])
         case "list":
             _send(_entries(path))
         case "mkdir":
