@@ -8,6 +8,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from obstore.store import S3Store
+
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-secret"}
 _ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 """A new master waits 15 s before it makes a second one."""
@@ -50,7 +52,11 @@ def running(weed, directory):
             subprocess.run(
                 shell, input=b"s3.bucket.create -name layers\n", check=True, stdout=log, stderr=log, timeout=60
             )
-            yield f"s3://layers/some/prefix?endpoint=http://127.0.0.1:{ports['s3.port']}"
+            endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+            keys = {name.lower(): value for name, value in KEYS.items()}
+            bucket = S3Store("layers", endpoint=endpoint, client_options={"allow_http": True}, **keys)
+            bucket.put("first", b"1")  # makes the volume, which a large first write would race itself for
+            yield f"s3://layers/some/prefix?endpoint={endpoint}"
         finally:
             server.kill()
             for name, port in ports.items():

@@ -33,7 +33,11 @@ def output(client, command, *layers, image="python"):
 def test_the_python_image_has_its_tools_and_nothing_of_the_host(client):
     tools = "python -V && python3 -V && pip -V && pytest --version && git --version && adduser --help"
     assert "pytest" in output(client, tools)
-    assert output(client, "ls /usr/lib/python3*/EXTERNALLY-MANAGED /etc/apt/apt.conf.d/*mmdebstrap 2>&-; true") == ""
+    install = "pip install --no-index --no-compile --ignore-installed /usr/share/python-wheels/setuptools-*.whl"
+    assert "Successfully installed" in output(client, install)
+    assert (
+        output(client, "grep -rsE 'auth.conf|://[^ /]*@|Proxy' /etc/apt/sources.list /etc/apt/apt.conf.d; true") == ""
+    )
 
 
 def test_a_directory_keeps_links_and_modes_and_belongs_to_root(client, tmp_path):
@@ -77,7 +81,8 @@ def test_a_real_bin_over_a_link_is_refused_by_name(client, add):
 
 def test_a_tag_moves_and_a_digest_does_not(client, add):
     first = add("moving:v", entry("v", b"1"))
-    assert output(client, "cat /v", "moving:v") == "1"
+    with client.create("python", layers=["moving:v"]) as sandbox:
+        assert (sandbox.run("cat /v").stdout, sandbox.info().digests["moving:v"]) == ("1", first.digest)
     second = add("moving:v", entry("v", b"2"))
     assert output(client, "cat /v", "moving:v") == "2"
     assert output(client, "cat /v", f"moving@{first.digest}") == "1"
@@ -143,7 +148,8 @@ def test_layers_are_found_by_source_put_together_and_read_back(cluster, client):
         symlink("l", "d"),
     )
     source = f"sha256:{hashlib.sha256(archive).hexdigest()}"
-    base = output(client, "true") or client.images.get("python")
+    client.create("python").stop()
+    base = client.images.get("python")
 
     async def pieces():
         yield gzip.compress(archive, 1)

@@ -41,7 +41,7 @@ def test_a_forward_reader_soon_stops_missing_and_a_random_one_fetches_little():
     index = Index.of(rows, [chunks.pack(bytes(4096))])
 
     def replay(numbers):
-        streams, fetched, misses = Streams(), set(), 0
+        streams, fetched, misses = Streams(2**30), set(), 0
         for number in numbers:
             missed = number not in fetched
             misses += missed

@@ -170,6 +170,13 @@ def test_reads_wait_through_a_restart_of_the_fetcher(cluster, data):
         reading.result()
 
 
+def test_reads_and_tags_outlast_a_restart_of_the_bus(cluster, client, data):
+    with data.sandbox() as sandbox:
+        cluster.kill("nats")
+        data.check(sandbox, 0)
+    assert client.images.tag(data.name, "after-the-restart").digest == data.info.digest
+
+
 def test_an_upload_survives_a_restart(cluster, client):
     killed = []
 

@@ -8,6 +8,7 @@ FUSE process leaves marks in `node_dir/health`, before the read returns, and who
     <digest>.stalled  the start and end of the layer's last stall; the end is `inf` while it lasts
 """
 
+import contextlib
 import fcntl
 import math
 import os
@@ -74,7 +75,8 @@ def mark_failed(node_dir: Path, layer: str, cause: str) -> None:
 
 
 def mark_stalled(node_dir: Path, layer: str, start: float, end: float = math.inf) -> None:
-    _write(node_dir, f"{layer}.stalled", start, repr(end))
+    with contextlib.suppress(OSError):  # a full disk must not fail a read that is only slow
+        _write(node_dir, f"{layer}.stalled", start, repr(end))
 
 
 def _write(node_dir: Path, name: str, when: float, text: str) -> None:

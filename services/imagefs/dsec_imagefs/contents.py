@@ -30,7 +30,7 @@ def metadata(index: Index) -> Metadata:
 async def as_tar(fetcher: Fetcher, digest: str) -> AsyncIterator[bytes]:
     """The layer as an uncompressed OCI tar, whiteouts included, in small pieces. Always the same bytes."""
     index = await fetcher.index(digest)
-    streams = Streams()
+    streams = Streams(fetcher.cache.limit)
     last = -1, b""
     for member, address in _members(metadata(index)):
         yield member.tobuf(tarfile.PAX_FORMAT, "utf-8")

@@ -103,4 +103,8 @@ class Index:
     def cut(self, parts: Sequence[bytes], offset: int, size: int) -> bytes:
         """These bytes of the layer, out of the chunks `covering` them."""
         skip = offset - self.start(bisect.bisect_right(self._ends, offset))
-        return b"".join(parts)[skip : skip + size].ljust(size, b"\0")
+        views, left = [], size
+        for part in parts:
+            views.append(memoryview(part)[skip : skip + left])
+            skip, left = 0, left - len(views[-1])
+        return b"".join([*views, bytes(left)])

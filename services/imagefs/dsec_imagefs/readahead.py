@@ -27,7 +27,8 @@ _FEW_CHUNKS, _MANY_CHUNKS = 128, 2048
 class Streams:
     """Windows that double while a reader moves forward. A wide one is fetched before the reader needs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache_size: int) -> None:
+        self._widest = max(_FIRST_WINDOW, min(_LAST_WINDOW, cache_size // 8))  # or it is evicted before it is read
         self._marks: dict[int, tuple[int, int]] = {}
         """On reaching this chunk, fetch from that chunk on, this many bytes."""
 
@@ -38,7 +39,7 @@ class Streams:
         chunks = index.covering(index.start(first), window)
         if chunks.stop < index.count:
             mark = chunks[len(chunks) // 4] if window >= _PIPELINED_WINDOW else chunks.stop
-            self._marks[mark] = chunks.stop, min(2 * window, _LAST_WINDOW)
+            self._marks[mark] = chunks.stop, min(2 * window, self._widest)
             if len(self._marks) > _MARKS:
                 del self._marks[next(iter(self._marks))]
         return chunks
@@ -92,7 +93,7 @@ class ReadAhead:
                 if not run.reporting:
                     run.reporting = True
                     background(self._report(digest, run))
-        return self._streams.setdefault(digest, Streams()).advance(index, number, missed)
+        return self._streams.setdefault(digest, Streams(self._fetcher.cache.limit)).advance(index, number, missed)
 
     async def _report(self, digest: str, run: _Run) -> None:
         """Soon at first, and then ever more rarely."""

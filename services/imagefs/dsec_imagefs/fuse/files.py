@@ -86,6 +86,7 @@ class LayerFiles(pyfuse3.Operations):
             return index.cut(list(parts.values()), off, size)
         except Exception as error:  # anything but a FUSEError would end the process
             log.error("reading layer %s: %r", file.layer.hex(), error)
+            # If this fails too the process ends, and a lost sandbox is better than a wrong exit code.
             layer_health.mark_failed(self._node_dir, file.layer.hex(), str(error))
             raise pyfuse3.FUSEError(errno.EIO) from None
 
