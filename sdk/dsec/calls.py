@@ -1,6 +1,26 @@
-"""Function calls."""
+"""Function calls: short programs, each run in a sandbox that nothing else has touched."""
 
-from dsec.connection import Connection
+import asyncio
+import builtins
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, Unpack
+
+from dsec.blocking import blocking, iterating
+from dsec.call_pools import Pools
+from dsec.call_request import POOL_IDLE, CallOptions, CaseOptions, Request
+from dsec.call_result import CallResult, Results
+from dsec.channel import Data
+from dsec.connection import Connection, abandon
+from dsec.operation import Operation
+from dsec_schemas.errors import Error, InvalidRequest
+from dsec_schemas.operations import Call
+
+Item = Data | Mapping[str, Any]
+"""Code, or the arguments of `call`."""
+
+CONCURRENCY = 128
 
 
 class AsyncCalls:
@@ -8,7 +28,159 @@ class AsyncCalls:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._pools: dict[asyncio.AbstractEventLoop, Pools] = {}
+
+    def _own_pools(self) -> Pools:
+        if (loop := asyncio.get_running_loop()) not in self._pools:
+            self._pools = {other: pools for other, pools in self._pools.items() if not other.is_closed()}
+            self._pools[loop] = Pools(self._connection)
+        return self._pools[loop]
+
+    async def _stop_pools(self) -> None:
+        if pools := self._pools.pop(asyncio.get_running_loop(), None):
+            await pools.stop()
+
+    async def call(self, code: Data, **options: Unpack[CallOptions]) -> CallResult:
+        """Run `code` once: by default as Python's `__main__`, in the image `python`, for 10 s and with 1 GiB."""
+        return await self._call(Request.of_call({"code": code, **options}), time.monotonic())
+
+    async def _call(self, request: Request, since: float) -> CallResult:
+        began = time.monotonic()
+        group = await self._own_pools().group(request.pool, since)
+        async with group.channel() as channel:
+            results = Results(request.program, 1, time.monotonic() - began)
+            output = await channel.run(Call(size=len(request.data)), request.data)
+        (result,) = results.feed(output.stdout_bytes)
+        if isinstance(result, Error):
+            raise result
+        group.note_queued(result.queued)
+        return result
+
+    async def call_many(
+        self,
+        items: Iterable[Item],
+        *,
+        return_exceptions: bool = False,
+        concurrency: int = CONCURRENCY,
+        **options: Unpack[CallOptions],
+    ) -> builtins.list[Any]:
+        """A result for each item, in order. An item is code, or `call`'s arguments, which win over `options`."""
+        results = self.call_each(items, return_exceptions=return_exceptions, concurrency=concurrency, **options)
+        found = {index: result async for index, result in results}
+        return [found[index] for index in range(len(found))]
+
+    async def call_each(
+        self,
+        items: Iterable[Item],
+        *,
+        return_exceptions: bool = False,
+        concurrency: int = CONCURRENCY,
+        **options: Unpack[CallOptions],
+    ) -> AsyncGenerator[tuple[int, CallResult | Error], None]:
+        """Like `call_many`, but gives each item's index and result as it ends. Leaving early cancels the rest.
+
+        It takes an item only when fewer than `concurrency` are running or waiting to be handed over.
+        """
+        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+            raise InvalidRequest("items: pass a list, with code or call's arguments for each call")
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise InvalidRequest("concurrency: pass a whole number above 0")
+        since = time.monotonic()
+
+        async def attempt(item: Item) -> CallResult:
+            arguments = item if isinstance(item, Mapping) else {"code": item}
+            return await self._call(Request.of_call({**options, **arguments}), since)
+
+        waiting = enumerate(items)
+        running: dict[asyncio.Task[CallResult], int] = {}
+        ended: asyncio.Queue[asyncio.Task[CallResult]] = asyncio.Queue()
+        try:
+            while True:
+                while len(running) < concurrency and (entry := next(waiting, None)):
+                    running[task := asyncio.create_task(attempt(entry[1]))] = entry[0]
+                    task.add_done_callback(ended.put_nowait)
+                if not running:
+                    return
+                index = running.pop(task := await ended.get())
+                if isinstance(error := task.exception(), Error):
+                    error.add_note(f"in item {index}")
+                yield index, error if return_exceptions and isinstance(error, Error) else task.result()
+        finally:
+            for task in running:
+                abandon(task)
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def call_cases(
+        self,
+        code: Data,
+        inputs: Iterable[Data],
+        *,
+        stop_on_failure: bool = False,
+        return_exceptions: bool = False,
+        **options: Unpack[CaseOptions],
+    ) -> builtins.list[Any]:
+        """Compile `code` once, and run it on each input in a sandbox of its own. Limits apply to each run.
+
+        With `stop_on_failure`, the last result is the first that is not `ok`.
+        """
+        found: builtins.list[CallResult | Error] = []
+        results = self.call_each_case(code, inputs, return_exceptions=return_exceptions, **options)
+        async with contextlib.aclosing(results):
+            async for result in results:
+                found.append(result)
+                if stop_on_failure and (isinstance(result, Error) or not result.ok):
+                    break
+        return found
+
+    async def call_each_case(
+        self, code: Data, inputs: Iterable[Data], *, return_exceptions: bool = False, **options: Unpack[CaseOptions]
+    ) -> AsyncGenerator[CallResult | Error, None]:
+        """Like `call_cases`, but gives the results one by one, in order. Leaving early cancels the rest."""
+        request, given = Request.of_cases(code, inputs, options), 0
+        try:
+            async with contextlib.aclosing(self._cases(request)) as results:
+                async for result in results:
+                    if isinstance(result, Error) and not return_exceptions:
+                        raise result
+                    given += 1
+                    yield result
+        except Error as error:
+            if not return_exceptions:
+                raise
+            for _ in range(given, request.runs):
+                yield error
+
+    async def _cases(self, request: Request) -> AsyncGenerator[CallResult | Error, None]:
+        if not request.runs:
+            return
+        began = time.monotonic()
+        group = await self._own_pools().group(request.pool, began)
+        async with group.channel() as channel:
+            results = Results(request.program, request.runs, time.monotonic() - began)
+            with await channel.operation(Call(size=len(request.data))) as op:
+                await op.start(more_input=True, detach=True)
+                await op.write(memoryview(request.data), close=True)
+                holding = asyncio.ensure_future(_hold(op))
+                try:
+                    while not op.exit:
+                        for result in results.feed((await op.read(follow=True))[0]):
+                            yield result
+                finally:
+                    abandon(holding)
+
+
+async def _hold(op: Operation) -> None:
+    """Keep the pool from idling out while the caller is busy with a result."""
+    while True:
+        await asyncio.sleep(POOL_IDLE / 4)
+        await op.control()
 
 
 class Calls:
     """The same part of `Client`."""
+
+    call = blocking(AsyncCalls.call)
+    call_many = blocking(AsyncCalls.call_many)
+    call_each = iterating(tuple[int, CallResult], AsyncCalls.call_each)
+    call_cases = blocking(AsyncCalls.call_cases)
+    call_each_case = iterating(CallResult, AsyncCalls.call_each_case)
