@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import nats.errors
 import tenacity
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, PermissionDenied
 from dsec_schemas.fields import new_id
 from dsec_schemas.home import ACCESS_FILE, Access, home
+from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
 
 M = TypeVar("M", bound=wire.Model)
 
@@ -25,10 +25,6 @@ PATIENCE = 90.0
 
 BYTES_IN_FLIGHT = 16 << 20
 """NATS cuts off whoever falls 64 MiB behind, so a client keeps its share of large requests below that."""
-
-
-class Unanswered(InfrastructureError):
-    """The request may or may not have been carried out. Every request is safe to repeat."""
 
 
 def abandon(task: asyncio.Future[Any]) -> None:
@@ -65,9 +61,7 @@ class Link:
         self.bulk = asyncio.Semaphore(BYTES_IN_FLIGHT // wire.CHUNK)
         self._access = access
         self._nats = Client()
-        self._inbox = f"{subjects.inbox(access.project)}.{self.name}."
-        self._numbers = itertools.count()
-        self._waiting: dict[str, asyncio.Future[bytes]] = {}
+        self._inbox = Inbox(self._nats, access.project)
         self._last_error: Exception | None = None
         self.opened = self.loop.create_task(self._open())
 
@@ -96,37 +90,12 @@ class Link:
             cause = self._last_error or error
             raise InfrastructureError(f"no cluster answers at {access.url} ({cause}); is `dsec up` running?") from None
         self._nats.options.update(allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=0.1)
-        await self._nats.subscribe(f"{self._inbox}*", cb=self._receive)
-
-    async def _receive(self, message: Msg) -> None:
-        if message.headers and not message.data:
-            self._give_up(message.subject, "nothing listens")
-        elif (reply := self._waiting.get(message.subject)) and not reply.done():
-            reply.set_result(message.data)
-
-    def _give_up(self, inbox: str, cause: str) -> None:
-        if (reply := self._waiting.get(inbox)) and not reply.done():
-            reply.set_exception(Unanswered(cause))
 
     async def _resend_all(self) -> None:
-        for inbox in self._waiting:
-            self._give_up(inbox, "the connection was lost")
+        self._inbox.give_up_all()
 
     async def request(self, subject: str, payload: bytes, timeout: float) -> bytes:
-        inbox = f"{self._inbox}{next(self._numbers)}"
-        reply: asyncio.Future[bytes] = self.loop.create_future()
-        self._waiting[inbox] = reply
-        timer = self.loop.call_later(timeout, self._give_up, inbox, "no answer came")
-        try:
-            if not self._nats.is_connected:
-                raise Unanswered(f"the cluster at {self._access.url} is out of reach")
-            await self._nats.publish(subject, payload, inbox)
-            return await reply
-        except nats.errors.Error as error:
-            raise Unanswered(str(error)) from None
-        finally:
-            timer.cancel()
-            del self._waiting[inbox]
+        return await self._inbox.request(subject, payload, timeout)
 
     async def close(self) -> None:
         if self.tasks:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import nats
 from nats.aio.client import Client
@@ -13,14 +14,14 @@ from dsec_common.service import background
 from dsec_common.settings import SERVICE_USER, Settings
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError
+from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=wire.Model)
 Reply = wire.Model | tuple[wire.Model, bytes]
 
 
-class Unanswered(InfrastructureError):
-    """No service answered. The request may or may not have been carried out."""
+_inboxes: WeakKeyDictionary[Client, Inbox] = WeakKeyDictionary()
 
 
 async def _log_error(error: Exception) -> None:
@@ -42,13 +43,18 @@ async def connect(settings: Settings) -> Client:
     return await nats.connect(user=SERVICE_USER, password=settings.service_password, **options(settings))
 
 
+async def send(bus: Client, subject: str, payload: bytes, timeout: float) -> bytes:
+    if bus not in _inboxes:
+        _inboxes[bus] = Inbox(bus, subjects.SYSTEM)
+    try:
+        return await _inboxes[bus].request(subject, payload, timeout)
+    except Unanswered as error:
+        raise Unanswered(f"{subject}: {error}") from None
+
+
 async def ask(bus: Client, subject: str, request: wire.Model, reply: type[M], timeout: float = 10) -> M:
     """One request. Raises the error in the reply, or `Unanswered`."""
-    try:
-        message = await bus.request(subject, wire.encode(request), timeout)
-    except (TimeoutError, nats.errors.Error) as error:
-        raise Unanswered(f"no answer on {subject}: {error}") from None
-    return wire.decode_reply(reply, message.data)[0]
+    return wire.decode_reply(reply, await send(bus, subject, wire.encode(request), timeout))[0]
 
 
 async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[Reply]]) -> None:

@@ -7,8 +7,8 @@ import time
 
 import orjson
 from nats.aio.client import Client
-from nats.errors import Error
 
+from dsec_common.bus import Unanswered, send
 from dsec_schemas import wire
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.events import Event
@@ -24,11 +24,11 @@ async def store(nats: Client, subject: str, payload: bytes, patience: float) -> 
     deadline = time.monotonic() + patience
     while True:
         try:
-            answer = orjson.loads((await nats.request(subject, payload, 3)).data)
+            answer = orjson.loads(await send(nats, subject, payload, 3))
             if "error" not in answer:
                 return int(answer["seq"])
             cause = answer["error"]["description"]
-        except (Error, TimeoutError) as error:
+        except Unanswered as error:
             cause = str(error)
         if time.monotonic() >= deadline:
             raise InfrastructureError(f"JetStream did not store a message on {subject}: {cause}")

@@ -5,11 +5,12 @@ import contextlib
 import marshal
 import os
 import signal
-from collections.abc import Callable
-from typing import NamedTuple
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from dsec_nodeagent.container import cgroups
-from dsec_nodeagent.launcher.enter import FAILED, REPORT
+from dsec_nodeagent.launcher.enter import FAILED
 
 
 class Report(NamedTuple):
@@ -38,23 +39,34 @@ async def exited(pidfd: int) -> None:
 
 
 class Child:
-    def __init__(self, pid: int, note: int, cgroup: str, leave_cgroup: Callable[[str], None]) -> None:
+    def __init__(self, pid: int, channel: socket.socket, cgroup: str, leave_cgroup: Callable[[str], None]) -> None:
         loop = asyncio.get_running_loop()
         self.pid, self.cgroup = pid, cgroup
         self.ended: asyncio.Future[Ending] = loop.create_future()
-        self._note, self._leave_cgroup = note, leave_cgroup
+        self._channel, self._leave_cgroup = channel, leave_cgroup
         self._pidfd = os.pidfd_open(pid)  # it is our child, so the pid is its own until we reap it
         loop.add_reader(self._pidfd, self._reap)
+
+    def instruct(self, request: dict[str, Any], streams: Sequence[int]) -> None:
+        """It waits for this. If it has died instead, `ended` says why."""
+        note = os.memfd_create("request")
+        try:
+            os.write(note, marshal.dumps(request))
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(self._channel, [b"."], [note, *streams])
+        finally:
+            os.close(note)
 
     def _reap(self) -> None:
         asyncio.get_running_loop().remove_reader(self._pidfd)
         status = os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
         assert status
         signaled, report = status.si_code != os.CLD_EXITED, None
-        if status.si_status == FAILED and (note := os.pread(self._note, 1 << 16, 0)).startswith(REPORT):
-            report = Report(*marshal.loads(note[len(REPORT) :]))
+        for _ in range(2 * (status.si_status == FAILED)):  # a request that it never read gives an error first
+            with contextlib.suppress(OSError, EOFError):
+                report = Report(*marshal.loads(self._channel.recv(1 << 16, socket.MSG_DONTWAIT)))
         os.close(self._pidfd)
-        os.close(self._note)
+        self._channel.close()
         self.ended.set_result(Ending(status.si_status + 128 * signaled, signaled, report))
         self._leave_cgroup(self.cgroup)
 

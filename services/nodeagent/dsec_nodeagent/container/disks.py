@@ -24,13 +24,14 @@ from dsec_schemas.errors import InvalidRequest
 
 BLOCK = 4096
 REUSE_FILES, REUSE_BYTES = 200, 32 << 20
-"""Up to this much, emptying a disk is quicker than making a new one."""
+"""Up to this much, emptying a disk is quicker than making a new one. What was written to it, even if
+deleted since, takes room on the host until it is destroyed."""
 
 _LOOP_CONFIGURE, _LOOP_CTL_REMOVE, _LOOP_CTL_GET_FREE = 0x4C0A, 0x4C81, 0x4C82
 _AUTOCLEAR, _DIRECT_IO = 4, 16
 _SHUTDOWN, _WITHOUT_FLUSH = 0x8004587D, 2
 _FEATURES = "none,extent,filetype,ext_attr,dir_index,dir_nlink,extra_isize,large_file,huge_file,flex_bg,uninit_bg"
-OPTIONS = "noinit_itable,nobarrier,discard,inode_readahead_blks=0,no_prefetch_block_bitmaps,noauto_da_alloc"
+OPTIONS = "noinit_itable,nobarrier,inode_readahead_blks=0,no_prefetch_block_bitmaps,noauto_da_alloc"
 _ENV = {"PATH": "/usr/sbin:/sbin:/usr/bin:/bin"}
 LEDGER = "loops"
 
@@ -40,6 +41,9 @@ class Disk:
     path: Path
     size: int
     empty: os.statvfs_result
+    device: str = ""
+    written: int = 0
+    """By the device's earlier users."""
 
 
 class Disks:
@@ -99,7 +103,7 @@ class Disks:
             stack.callback(os.close, device)
             path.mkdir()
             linux.mount(name, str(path), "ext4", linux.MS_NODEV | linux.MS_NOATIME, OPTIONS)
-            disk = Disk(path, size, os.statvfs(path))
+            disk = Disk(path, size, os.statvfs(path), name, _written(name))
             lay_out(path)
             # The file system has its own copy of what it needs; drop the device's and the image's.
             for fd in (device, image):
@@ -127,6 +131,11 @@ class Disks:
         raise OSError(f"no loop device can be had: {name} is missing or busy")
 
 
+def _written(device: str) -> int:
+    with open(f"/sys/block/{os.path.basename(device)}/stat", "rb", buffering=0) as counters:
+        return int(counters.read().split()[6]) * 512
+
+
 def lay_out(path: Path) -> None:
     os.mkdir(f"{path}/upper")
     os.chmod(f"{path}/upper", 0o755)
@@ -145,7 +154,8 @@ def copy(source: Disk, target: Disk) -> None:
 def wipe(disk: Disk) -> bool:
     """Empty a lightly used disk for another sandbox. Otherwise destroy it, and return False."""
     now = os.statvfs(disk.path)
-    if disk.empty.f_ffree - now.f_ffree <= REUSE_FILES and (disk.empty.f_bfree - now.f_bfree) * BLOCK <= REUSE_BYTES:
+    written = _written(disk.device) + (disk.empty.f_bfree - now.f_bfree) * BLOCK
+    if disk.empty.f_ffree - now.f_ffree <= REUSE_FILES and written - disk.written <= REUSE_BYTES:
         with contextlib.suppress(OSError):
             shutil.rmtree(f"{disk.path}/upper")
             shutil.rmtree(f"{disk.path}/work")

@@ -33,6 +33,10 @@ class Launcher:
         self._waiting: deque[asyncio.Future[tuple[Any, list[int]]]] = deque()
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
     def open(self) -> socket.socket:
         if self._socket is None:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -2,24 +2,22 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import marshal
 import os
 import shutil
 import signal
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from dsec_common.service import background
 from dsec_common.settings import Settings
 from dsec_nodeagent.container import cgroups, disks, seccomp
-from dsec_nodeagent.container.child import Child, exited
-from dsec_nodeagent.container.clock import Clock
+from dsec_nodeagent.container.child import exited
+from dsec_nodeagent.container.container import SHELLS, Blank as Blank, Container as Container
 from dsec_nodeagent.container.ids import IdRanges
 from dsec_nodeagent.container.launcher import Launcher
 from dsec_schemas.errors import InfrastructureError
@@ -31,8 +29,6 @@ T = TypeVar("T")
 SPARES = 4
 """Blanks, and disks of each size in use, that a keeper has ready."""
 MAX_SPARE_DISKS = 64
-WORTH_RECLAIMING = 4 << 20
-SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh", "/usr/bin/sh")
 
 
 class Stock(Generic[T]):
@@ -54,17 +50,6 @@ class Stock(Generic[T]):
                     self.ready.append(await self._make())
             finally:
                 self._filling = False
-
-
-@dataclass(slots=True)
-class Blank:
-    """Namespaces and an init, with no root file system yet."""
-
-    pid: int
-    pidfd: int
-    user_namespace: int
-    first_id: int
-    hostname: str
 
 
 @dataclass(frozen=True)
@@ -115,7 +100,7 @@ class Runtime:
         layers: Sequence[str],
         cwd: str,
         frozen: Sequence["Frozen"] = (),
-    ) -> "Container":
+    ) -> Container:
         stock = self._disk_stock(spec.disk)
         async with contextlib.AsyncExitStack() as undo:
             disk = await stock.take()
@@ -148,7 +133,7 @@ class Runtime:
         if not stock.ready:
             background(stock.fill())
 
-    async def destroy(self, container: "Container") -> None:
+    async def destroy(self, container: Container) -> None:
         """Returns once no process or cgroup of it is left."""
         container.group.kill()
         await self._end(container.blank)
@@ -178,81 +163,3 @@ class Runtime:
         for size, stock in list(self._disk_stocks.items()):
             while len(stock.ready) > (SPARES if size == Limits().disk else 0):
                 await asyncio.to_thread(disks.destroy, stock.ready.popleft().path)
-
-
-class Container:
-    def __init__(
-        self, runtime: Runtime, blank: Blank, disk: disks.Disk, group: cgroups.Group, found: list[str]
-    ) -> None:
-        self._runtime, self._launcher = runtime, runtime.launcher
-        self.blank, self.disk, self.group = blank, disk, group
-        self.found = found
-        """Which of the shells and the working directory the image has."""
-        self.shell = next((path for path in SHELLS if path in found), None)
-        self.clock = Clock()
-        self._holds = 0
-        self._numbers = itertools.count()
-        self._occupied: list[str] = []
-
-    async def destroy(self) -> None:
-        await self._runtime.destroy(self)
-
-    async def _hold(self) -> None:
-        self._holds += 1
-        self.clock.stop()
-        try:
-            await self.group.freeze()
-        except BaseException:
-            self.resume()
-            raise
-
-    async def pause(self) -> int:
-        await self._hold()
-        return await asyncio.to_thread(self.group.reclaim) if self.group.memory() >= WORTH_RECLAIMING else 0
-
-    def resume(self) -> None:
-        self._holds -= 1
-        if not self._holds:
-            self.group.thaw()
-            self.clock.start()
-
-    @contextlib.asynccontextmanager
-    async def standing_still(self) -> AsyncIterator[None]:
-        await self._hold()
-        try:
-            yield
-        finally:
-            self.resume()
-
-    async def copy_changes(self) -> "Frozen":
-        """Call while it stands still."""
-        return await self._runtime.copy(self.disk)
-
-    def new_cgroup(self) -> str:
-        """For one command. Also removes those of earlier commands whose background jobs have ended."""
-        self._occupied = [path for path in self._occupied if not cgroups.remove(path)]
-        path = f"{self.group.unified}/{next(self._numbers)}"
-        os.mkdir(path)
-        return path
-
-    def leave_cgroup(self, path: str) -> None:
-        if not cgroups.remove(path):
-            self._occupied.append(path)
-
-    async def start(self, request: dict[str, Any], streams: Sequence[int]) -> Child:
-        """Start a process that carries out `request` (see `launcher.calls`), with `streams` as its descriptors."""
-        with contextlib.ExitStack() as undo:
-            note = os.memfd_create("note")
-            undo.callback(os.close, note)
-            os.write(note, marshal.dumps(request))
-            cgroup = self.new_cgroup()
-            undo.callback(self.leave_cgroup, cgroup)
-            arguments = (cgroup, self.group.v1_tasks, request["kind"] == "command")
-            fds = [self.blank.pidfd, self.blank.user_namespace, note, *streams]
-            pid, _ = await self._launcher.call("start", arguments, fds)
-            undo.pop_all()
-        return Child(pid, note, cgroup, self.leave_cgroup)
-
-    def open_terminal(self) -> int:
-        """Init's root is the one under the sandbox's, where nothing inside can swap this path."""
-        return os.open(f"/proc/{self.blank.pid}/root/dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY)

@@ -93,4 +93,5 @@ class Containers:
             await runner.destroy()
             raise
         asyncio.get_running_loop().add_reader(container.blank.pidfd, lose, "its init process was killed from the host")
+        container.expect_command()
         return runner

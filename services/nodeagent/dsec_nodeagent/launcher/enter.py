@@ -1,10 +1,11 @@
 """Starting a process in a container: fork, join it, give up every privilege, and only then read the request.
 
-The request (a command's arguments and environment, or a file call) is in a memory file, the *note*, which
-only the child reads, so nothing of one sandbox is left in the heap that the next one's child inherits. If
-the child cannot do as asked, it leaves the cause in the note. The note is closed before sandboxed code runs.
+The keeper sends the request straight to the child, over a socket, so nothing of one sandbox is left in the heap
+that the next one's child inherits. If the child cannot do as asked, it answers with a report: (stage, errno,
+message), where the stage is "enter" (ours) or "run" (the sandbox's). The socket closes before sandboxed code runs.
 """
 
+import _socket
 import errno
 import fcntl
 import marshal
@@ -19,8 +20,6 @@ from dsec_nodeagent.launcher.build import OWN_NAMESPACES
 # AUDIT_WRITE and SETFCAP, all of them over the sandbox's own user namespace only.
 CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31)
 FAILED = 126
-REPORT = b"\0report\0"
-"""A note that starts with this holds (stage, errno, message). The stage is "enter" (ours) or "run" (the sandbox's)."""
 
 _TIOCSCTTY = 0x540E
 
@@ -50,7 +49,7 @@ class Confinement:
 
 def start(confinement: Confinement, cgroup: str, v1_tasks: list[str], visible: bool, fds: list[int]) -> int:
     """Returns the child's pid. A child that is not `visible` stays out of the sandbox's pid namespace."""
-    init, user_namespace, note, *streams = fds
+    init, user_namespace, channel = fds
     directory = os.open(cgroup, os.O_PATH)
     if visible:
         linux.setns(init, linux.CLONE_NEWPID)
@@ -68,11 +67,14 @@ def start(confinement: Confinement, cgroup: str, v1_tasks: list[str], visible: b
         linux.setns(init, OWN_NAMESPACES | linux.CLONE_NEWNS)
         linux.unshare(linux.CLONE_NEWCGROUP)
         os.setsid()
-        request = marshal.loads(os.pread(note, os.fstat(note).st_size, 0))
-        note, user_namespace = _arrange(streams, request.get("numbers", (0, 1, 2)), note, user_namespace)
+        channel, user_namespace = _arrange([], (), channel, user_namespace)
         sys.path, sys.meta_path = [], []  # from here an import would load the sandbox's code
         confinement.apply(user_namespace)
         os.close(user_namespace)
+        keeper = _socket.socket(fileno=channel)
+        _, (note, *streams) = kernel.receive(keeper, 1)
+        request = marshal.loads(os.pread(note, os.fstat(note).st_size, 0))
+        (channel,) = _arrange(streams, request.get("numbers", (0, 1, 2)), channel)
         if request.get("terminal"):
             fcntl.ioctl(0, _TIOCSCTTY, 0)
         stage = "run"
@@ -80,16 +82,18 @@ def start(confinement: Confinement, cgroup: str, v1_tasks: list[str], visible: b
         os._exit(0)
     except BaseException as error:
         number = (error.errno or errno.EINVAL) if isinstance(error, OSError) else 0
-        os.pwrite(note, REPORT + marshal.dumps((stage, number, calls.describe(error))), 0)
+        os.write(channel, marshal.dumps((stage, number, calls.describe(error))))
     finally:
         os._exit(FAILED)
 
 
 def _arrange(streams: list[int], numbers: tuple[int, ...], *kept: int) -> list[int]:
     """Give `streams` their numbers and close all else but `kept`, whose new numbers are returned."""
-    moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 128) for fd in (*kept, *streams)]
-    os.closerange(0, 128)
+    floor = max([2, *numbers, *streams, *kept]) + 1
+    kernel.close_from(floor)
+    moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in (*kept, *streams)]
+    os.closerange(0, floor)
     for fd, number in zip(moved[len(kept) :], numbers, strict=True):
         os.dup2(fd, number)
-    kernel.close_from(moved[len(kept)])
+    kernel.close_from(floor + len(kept))
     return moved[: len(kept)]

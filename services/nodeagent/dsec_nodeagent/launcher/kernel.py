@@ -1,6 +1,7 @@
 """The system calls that only the launcher makes. Their numbers are the same on every architecture."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` would bring in `enum`
+import _socket
 import ctypes
 import os
 import struct
@@ -10,6 +11,8 @@ from dsec_common.linux import check, libc
 
 ID_RANGE = 524_288
 """Host ids for each sandbox. The last is not mapped: it owns the namespaces and runs init."""
+
+MAX_FDS = 128
 
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _CLOSE_RANGE, _MOUNT_SETATTR = 428, 429, 435, 436, 442
 _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
@@ -88,6 +91,11 @@ class Filter:
     def load(self) -> None:
         """With SYS_ADMIN in hand this needs no `no_new_privs`, so su and sudo keep working."""
         check(libc.prctl(linux.PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, self._program, 0, 0), "load the seccomp filter")
+
+
+def receive(channel: _socket.socket, size: int) -> tuple[bytes, list[int]]:
+    message, ancillary, _, _ = channel.recvmsg(size, _socket.CMSG_SPACE(4 * MAX_FDS), _socket.MSG_CMSG_CLOEXEC)
+    return message, memoryview(ancillary[0][2]).cast("i").tolist() if ancillary else []
 
 
 def write_file(path: str, text: str) -> None:

@@ -8,11 +8,11 @@ import os
 import resource
 import struct
 
+from dsec_common import linux
 from dsec_nodeagent.fncall import roots
 from dsec_nodeagent.launcher import build, enter, kernel
 
 MAX_MESSAGE = 1 << 17
-MAX_FDS = 128
 
 
 def main(confine: type[enter.Confinement] = enter.Confinement) -> None:
@@ -34,12 +34,9 @@ def main(confine: type[enter.Confinement] = enter.Confinement) -> None:
     gc.disable()  # it would dirty shared pages in a child; nothing here makes cycles
 
     while True:
-        message, ancillary, _, _ = keeper.recvmsg(
-            MAX_MESSAGE, _socket.CMSG_SPACE(4 * MAX_FDS), _socket.MSG_CMSG_CLOEXEC
-        )
+        message, fds = kernel.receive(keeper, MAX_MESSAGE)
         if not message:
             return
-        fds = [fd for _, _, data in ancillary for (fd,) in struct.iter_unpack("i", data)]
         verb, arguments = marshal.loads(message)
         attached = []
         result: object
@@ -58,4 +55,7 @@ def main(confine: type[enter.Confinement] = enter.Confinement) -> None:
         except OSError as error:
             keeper.send(marshal.dumps((str(error), None)))
         kernel.close_from(first_free)
-        build.go_home(home)
+        if verb == "start":
+            linux.setns(home, linux.CLONE_NEWPID)
+        else:
+            build.go_home(home)
