@@ -1,0 +1,93 @@
+"""The two VM backends. They differ in the display, and in that a full VM can boot a user's disk."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+
+from dsec_nodeagent.keeper.backend import Host
+from dsec_nodeagent.vm import drives, template, workshop
+from dsec_nodeagent.vm.hardware import BaseFile, DiskFile, Files, Shape
+from dsec_nodeagent.vm.machine import Machine
+from dsec_nodeagent.vm.own_disk import DiskRunner
+from dsec_nodeagent.vm.remote import Crashed
+from dsec_nodeagent.vm.runner import Saved, VmRunner
+from dsec_schemas.errors import InfrastructureError, InvalidRequest
+from dsec_schemas.events import Assigned
+
+
+class MicroVms:
+    display = False
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._workshop = host, workshop.of(host)
+
+    async def create(self, sandbox_id: str, order: Assigned, lose: Callable[[str], None]) -> VmRunner:
+        origin: Saved | None = self._host.origin(order)
+        await self._workshop.open()
+        with contextlib.ExitStack() as closing:
+            if origin:
+                shape, files = await asyncio.to_thread(self._inherit, closing, origin)
+            else:
+                shape, files = await asyncio.to_thread(self._equip, closing, order)
+            machine = await self._workshop.machine(sandbox_id, order.project, order.spec, shape, files, closing)
+        runner: VmRunner | None = None
+        try:
+            await self._start(machine, origin)
+            if files.own_disk:
+                runner = DiskRunner(self._host, machine, order, lose, origin, self._workshop.settings.agent_timeout)
+            else:
+                runner = VmRunner(self._host, machine, order, lose, origin)
+            if origin:
+                await runner.leave_parent()
+            elif not files.own_disk:
+                await runner.set_up()
+        except BaseException as error:
+            await (runner or machine).destroy()
+            if isinstance(error, Crashed):
+                raise InfrastructureError(f"the guest did not start: {error}\n{machine.console[-2000:]}") from None
+            raise
+        return runner
+
+    def _equip(self, closing: contextlib.ExitStack, order: Assigned) -> tuple[Shape, Files]:
+        settings, shop, spec = self._host.settings, self._workshop, order.spec
+        if chain := drives.of_image(closing, [settings.layer_dir / digest for digest in order.root.layers]):
+            if not self.display:
+                raise InvalidRequest(f'{spec.image} is a disk, which only backend="vm" can boot')
+            disk = drives.overlaid(closing, settings.node_dir, chain)
+            return Shape.for_disk(spec, kvm=shop.kvm), Files(shop.payload, [disk], image_depth=len(chain))
+        paths = [settings.node_dir / "images" / digest for digest in order.root.layers]
+        shape = Shape.for_image(spec, [path.stat().st_size for path in paths], display=self.display, kvm=shop.kvm)
+        layers = [drives.owned(closing, os.open(path, os.O_RDONLY)) for path in paths]
+        disks = [
+            [
+                DiskFile(
+                    fd := drives.writable(closing, self._host.runtime.disks.image(size)), "raw", os.fstat(fd).st_size
+                )
+            ]
+            for size in (spec.disk, 2 * spec.disk)  # the second holds the baseline, and the next while that is made
+        ]
+        return shape, Files(shop.payload, disks, layers, shop.settings.dax)
+
+    def _inherit(self, closing: contextlib.ExitStack, origin: Saved) -> tuple[Shape, Files]:
+        node_dir = self._host.settings.node_dir
+        disks = [drives.overlaid(closing, node_dir, drives.shared(closing, chain)) for chain in origin.files.disks]
+        layers = [drives.owned(closing, os.dup(fd)) for fd in origin.files.layers]
+        return origin.shape, dataclasses.replace(origin.files, disks=disks, layers=layers)
+
+    async def _start(self, machine: Machine, origin: Saved | None) -> None:
+        if origin:
+            await machine.start(state=origin.state)
+        elif machine.files.own_disk:
+            await machine.start()
+        elif self._workshop.settings.templates:
+            async with self._workshop.template(machine.shape) as saved:
+                await machine.start(base=BaseFile(saved.base), state=saved.state)
+        else:
+            await machine.start(boot=self._workshop.boot)
+            await template.await_boot(machine)
+
+
+class FullVms(MicroVms):
+    display = True

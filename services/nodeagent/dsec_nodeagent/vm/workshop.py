@@ -1,0 +1,118 @@
+"""What a keeper's VMs of both kinds share: the payload, the templates, and the making of a machine."""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from dsec_common import virtualization
+from dsec_nodeagent.keeper.backend import Host
+from dsec_nodeagent.vm import cache, drives, payload, template
+from dsec_nodeagent.vm.hardware import QEMU_MEMORY, Boot, DiskFile, Files, Shape
+from dsec_nodeagent.vm.machine import Machine
+from dsec_nodeagent.vm.settings import VmSettings
+from dsec_nodeagent.vm.template import Template
+from dsec_schemas.fields import GIB, MIB, new_id
+from dsec_schemas.sandboxes import Limits, Spec
+from dsec_schemas.subjects import SYSTEM
+
+TEMPLATE_IDLE = 600
+"""A template leaves memory when no guest has started from it for this long, and its last copy has ended."""
+QEMU_THREADS, QEMU_CPU = 256, 0.5
+"""Beyond one thread and one CPU for each of the guest's."""
+_LARGEST_DISK = 2048 * GIB
+
+
+class Workshop:
+    boot: Boot
+    payload: int
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.settings = VmSettings()
+        self.kvm = virtualization.accelerator() == "kvm"
+        self._root = host.directory / "payload"
+        self._opening = asyncio.Lock()
+        self._payload_name = ""
+        self._templates: dict[Shape, tuple[Template, asyncio.TimerHandle]] = {}
+        self._making: dict[Shape, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def open(self) -> None:
+        async with self._opening:
+            if not self._payload_name:
+                await asyncio.to_thread(self._open)
+
+    def _open(self) -> None:
+        built = payload.build(self.settings.kernel)
+        self._root.mkdir(exist_ok=True)
+        cache.run("mount", "--no-mtab", "-t", "ext4", "-o", "loop,ro,nodev,nosuid", built / "root", self._root)
+        kernel, initrd, self.payload = (os.open(built / name, os.O_RDONLY) for name in ("vmlinuz", "initrd", "root"))
+        self.boot, self._payload_name = Boot(kernel, initrd), built.name
+
+    async def machine(
+        self, name: str, project: str, spec: Spec, shape: Shape, files: Files, closing: contextlib.ExitStack
+    ) -> Machine:
+        """It takes over `closing`."""
+        limits = {
+            "memory": shape.base + shape.rest + QEMU_MEMORY,
+            "cpu": (shape.cpus if shape.rest else spec.cpu) + QEMU_CPU,
+            "pids": shape.cpus + QEMU_THREADS,
+            "disk": Limits().disk,  # the size that is kept ready; QEMU may write nowhere in it
+        }
+        largest_file = spec.disk if files.own_disk else 2 * spec.disk * 65 // 64 + 8 * MIB  # with qcow2's tables
+        jail = await self._host.runtime.create(name, project, spec.model_copy(update=limits), [str(self._root)], "/")
+        try:
+            return Machine(jail, shape, files, largest_file, closing)
+        except OSError:
+            await jail.destroy()
+            raise
+
+    @contextlib.asynccontextmanager
+    async def template(self, shape: Shape) -> AsyncIterator[Template]:
+        async with self._making[shape]:
+            if held := self._templates.get(shape):
+                loaded = held[0]
+                held[1].cancel()
+            else:
+                loaded = await asyncio.to_thread(self._load, shape, asyncio.get_running_loop())
+            timer = asyncio.get_running_loop().call_later(TEMPLATE_IDLE, lambda: self._templates.pop(shape)[0].close())
+            self._templates[shape] = loaded, timer
+        own = Template(os.dup(loaded.base), os.dup(loaded.state))
+        with contextlib.closing(own):
+            yield own
+
+    def _load(self, shape: Shape, loop: asyncio.AbstractEventLoop) -> Template:
+        """A saved guest expects the CPU that it booted on, and the rate of its clock."""
+        cpu = re.findall(r"^(?:model name|flags)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:2]
+        inputs = (self._payload_name, shape, cpu)
+        return Template.load(
+            cache.entry(
+                "template",
+                inputs,
+                lambda path: asyncio.run_coroutine_threadsafe(self._make(shape, path), loop).result(),
+            )
+        )
+
+    async def _make(self, shape: Shape, target: Path) -> None:
+        """Its disks are as large as any. A copy believes that they still are, and finds a file system at the start."""
+        with contextlib.ExitStack() as closing:
+            node_dir = self._host.settings.node_dir
+            disks = [[DiskFile(drives.scratch(closing, node_dir, _LARGEST_DISK), "raw", 0)] for _ in range(2)]
+            files = Files(self.payload, disks)
+            machine = await self.machine(f"template-{new_id()}", SYSTEM, Spec(image="-"), shape, files, closing)
+        try:
+            await template.make(machine, self.boot, target)
+        finally:
+            await machine.destroy()
+
+
+_workshops: dict[Path, Workshop] = {}
+
+
+def of(host: Host) -> Workshop:
+    if host.directory not in _workshops:
+        _workshops[host.directory] = Workshop(host)
+    return _workshops[host.directory]
