@@ -52,7 +52,9 @@ class FileCall(Model):
 
 
 class Connect(Model):
-    kind: Literal["connect"] = "connect"
+    """A port on the sandbox's loopback. `dsec_schemas.listening` describes the streams of `listen`."""
+
+    kind: Literal["connect", "listen"] = "connect"
     port: Dimension
 
 

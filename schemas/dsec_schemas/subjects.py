@@ -34,6 +34,15 @@ def calls(project: str, rest: str) -> str:
     return f"dsec.{project}.call.{rest}"
 
 
+def rollouts(project: str, verb: str) -> str:
+    return f"dsec.{project}.rollouts.{verb}"
+
+
+def hosted(project: str, kind: str, name: str) -> str:
+    """Where the rollouts service stores a rollout ("open" or "done") or a job's "trainer"."""
+    return f"dsec.{project}.hosted.{kind}.{name}"
+
+
 def inbox(project: str) -> str:
     """The prefix of the reply subjects of a project's clients."""
     return f"dsec.{project}.inbox"
@@ -80,6 +89,7 @@ def client_rights(project: str) -> dict[str, list[str]]:
         "publish": [
             create(project),
             lifecycle(project, "*"),
+            rollouts(project, "*"),
             images(project, ">"),
             calls(project, ">"),
             sandbox(project, "*", "*"),

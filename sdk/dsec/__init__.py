@@ -36,6 +36,8 @@ if TYPE_CHECKING:
         Shell as Shell,
     )
     from dsec.result import Result as Result
+    from dsec.rollouts.records import ModelRequest as ModelRequest, Rollout as Rollout, Turn as Turn
+    from dsec.rollouts.trainer import AsyncTrainer as AsyncTrainer, ModelError as ModelError, Trainer as Trainer
     from dsec.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
     from dsec.trajectory import Step as Step
     from dsec_schemas.sandboxes import Info as Info
@@ -50,6 +52,8 @@ _LAZY = {
     "dsec.forward": "Forward AsyncForward",
     "dsec.process": "Process AsyncProcess Shell AsyncShell Chunk",
     "dsec.result": "Result",
+    "dsec.rollouts.records": "ModelRequest Rollout Turn",
+    "dsec.rollouts.trainer": "Trainer AsyncTrainer ModelError",
     "dsec.sandbox": "Sandbox AsyncSandbox",
     "dsec_schemas.sandboxes": "Info",
 }

@@ -12,6 +12,7 @@ from dsec.connection import Connection
 from dsec.images import AsyncImages, Images
 from dsec.job import AsyncJob, Job
 from dsec.opening import opening
+from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.sandbox import AsyncSandbox, Sandbox, open_sandbox
 from dsec.submission import collect, submit
 from dsec.trajectory import Step, steps
@@ -58,6 +59,7 @@ class AsyncClient(AsyncCalls):
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         super().__init__(Connection(url, token))
         self.images = AsyncImages(self._connection)
+        self.rollouts = AsyncRollouts(self._connection, self.create)
 
     def __repr__(self) -> str:
         return f"AsyncClient(project={self._connection.project!r})"
@@ -180,6 +182,7 @@ class Client(Blocking[AsyncClient], Calls):
         wait(self.aio.__aenter__())
 
     images = Forwarded[Images]()
+    rollouts = Forwarded[Rollouts]()
     create = blocking_as(Sandbox, AsyncClient.create)
     create_many = blocking_as(builtins.list[Sandbox], AsyncClient.create_many)
     create_each = iterating(Sandbox, AsyncClient.create_each)

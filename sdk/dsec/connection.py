@@ -54,7 +54,8 @@ def find_access(url: str | None = None, token: str | None = None) -> Access:
 class Link:
     """One NATS connection, which belongs to one event loop."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, login: tuple[str, str] | None = None) -> None:
+        self._user, self._password = login or (access.project, access.token)
         self.loop = asyncio.get_running_loop()
         self.name = new_id()
         self.tasks: set[asyncio.Task[Any]] = set()
@@ -74,8 +75,8 @@ class Link:
         try:
             await self._nats.connect(
                 access.url,
-                user=access.project,
-                password=access.token,
+                user=self._user,
+                password=self._password,
                 allow_reconnect=False,  # so that a wrong address fails at once
                 error_cb=note,
                 reconnected_cb=self._resend_all,
@@ -109,6 +110,9 @@ class Link:
 class Connection:
     """Connects on first use, and again in a forked process or another event loop."""
 
+    login: tuple[str, str] | None = None
+    """A service's user and password, which it uses in place of a token."""
+
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._access = find_access(url, token)
         self.project = self._access.project
@@ -122,7 +126,7 @@ class Connection:
         loop = asyncio.get_running_loop()
         if not (link := self._links.get(loop)):
             self._links = {other: link for other, link in self._links.items() if not other.is_closed()}
-            link = self._links[loop] = Link(self._access)
+            link = self._links[loop] = Link(self._access, self.login)
         try:
             link.opened.result() if link.opened.done() else await asyncio.shield(link.opened)
         except Error:

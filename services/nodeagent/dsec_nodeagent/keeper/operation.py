@@ -10,7 +10,7 @@ from dsec_nodeagent.keeper.output import WINDOW, Copy, Output
 from dsec_nodeagent.keeper.pipes import Input, Source
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, NotFound
-from dsec_schemas.operations import Command, Control, Exit, Progress, Read, Start, Write, Written
+from dsec_schemas.operations import Command, Connect, Control, Exit, Progress, Read, Start, Write, Written
 from dsec_schemas.sandboxes import LONG_POLL
 
 HOLD = 30.0
@@ -27,7 +27,7 @@ class Operation:
         self.received = self.touched = time.monotonic()
         self.outputs = [Output(self.command.max_output if self.command else 0) for _ in range(2)]
         self.given = Copy()
-        self.taken = None if self.command else Copy()
+        self.taken = None if isinstance(self.action, Command | Connect) else Copy()
         """The input, and the output that `outputs` does not keep, for the trajectory."""
         self.holds: object = None
         """What is to last for as long as the operation is held."""
@@ -140,7 +140,8 @@ class Operation:
         self._last[writer] = int(sequence)
 
     def _feed(self, data: bytes, close: bool) -> None:
-        self.given.append(data)
+        if not isinstance(self.action, Connect):
+            self.given.append(data)
         if close and self.command and self.command.pty:  # the first ends a partial line, the second the input
             data += _END_OF_TRANSMISSION * (1 if data.endswith(b"\n") else 2)
         self.input.write(data, close)

@@ -18,7 +18,7 @@ from dsec_schemas import errors
 from dsec_schemas.operations import Command, Control, Exit
 
 ABANDONED = 600.0
-"""A file call or a connection ends when its client has been silent this long."""
+"""A file call or a connection ends when its client has been silent this long. A listener waits for its server."""
 
 MAX_ARGUMENT = 30_000
 """Characters. The kernel takes 128 KiB in one argument, so a longer script goes in a file."""
@@ -133,7 +133,7 @@ async def run_call(machine: Machine, op: Operation, request: dict[str, Any]) -> 
     request = request | {"cwd": machine.cwd, "user": request.get("user") or machine.user}
     async with _running(machine, op, request) as child:
         while not (await asyncio.wait([child.ended], timeout=ABANDONED))[0]:
-            if time.monotonic() - op.touched > ABANDONED:
+            if time.monotonic() - op.touched > ABANDONED and request["kind"] != "listen":
                 child.kill()
     ending = child.ended.result()
     status = machine.status(watch, ending)

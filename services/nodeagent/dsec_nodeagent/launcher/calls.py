@@ -11,6 +11,7 @@ import os
 import select
 import stat
 
+from dsec_nodeagent.launcher.listener import Listener
 from dsec_schemas import tree
 
 TYPE_CHECKING = False
@@ -32,6 +33,8 @@ def carry_out(request: dict[str, Any]) -> None:
     kind, cwd = request["kind"], request["cwd"]
     if kind == "connect":
         return _connect(request["port"])
+    if kind == "listen":
+        return Listener(request["port"]).serve()
     name, home = _become(request["user"], cwd if kind == "prepare" else None)
     if kind != "command":
         return _file_call(kind, os.fsencode(os.path.join(cwd, request["path"])), request)
