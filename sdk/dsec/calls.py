@@ -108,7 +108,6 @@ class AsyncCalls:
         finally:
             for task in running:
                 abandon(task)
-            await asyncio.gather(*running, return_exceptions=True)
 
     async def call_cases(
         self,

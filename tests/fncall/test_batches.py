@@ -7,7 +7,7 @@ import pytest
 
 import dsec
 from tests import host
-from tests.waiting import until
+from tests.waiting import eventually
 
 
 def test_results_come_in_order_and_an_item_overrides_the_options(client):
@@ -47,9 +47,9 @@ def test_leaving_a_stream_ends_its_calls(client):
     slow = "import os; os.execvp('sleep', ['sleep', '7773'])"
     results = client.call_each([slow, "", {"code": "sleep 7774", "language": "bash"}], timeout=600)
     assert next(results)[0] == 1
-    until(lambda: host.running("7773") and host.running("7774"))
+    eventually(lambda: host.running("7773") and host.running("7774"))
     results.close()
-    until(lambda: not host.running("7773") and not host.running("7774"))
+    eventually(lambda: not host.running("7773") and not host.running("7774"))
 
 
 def test_each_case_has_a_fresh_process_and_its_own_limits(client):

@@ -6,7 +6,7 @@ import pytest
 
 import dsec
 from tests import host
-from tests.waiting import until
+from tests.waiting import eventually
 
 LOOK = """
 import builtins, json, os, resource, socket, sys
@@ -120,7 +120,7 @@ print(began, open("/proc/self/uid_map").read().split()[1], len(os.popen("pgrep p
 def test_what_a_call_started_ends_with_it(client):
     assert client.call("import subprocess; subprocess.Popen(['sleep', '7771'], start_new_session=True)").completed
     assert client.call("setsid sleep 7772 & sleep 0.1", language="bash").ok
-    until(lambda: not host.running("7771") and not host.running("7772"))
+    eventually(lambda: not host.running("7771") and not host.running("7772"))
 
 
 def test_a_module_that_would_join_calls_is_not_preloaded(client, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import dsec
 from dsec import connection
 from tests import host
-from tests.waiting import until
+from tests.waiting import eventually
 
 
 def cells(cluster):
@@ -31,7 +31,7 @@ def test_under_overload_calls_queue_and_pools_then_shrink(start_cluster):
     code = "import time\ndef f(): began = time.time(); time.sleep(0.5); return began, time.time()"
     with ThreadPoolExecutor() as threads:
         batch = threads.submit(client.call_many, [code] * 64, function="f", timeout=2)
-        until(lambda: len(cells(cluster)) == 4)
+        eventually(lambda: len(cells(cluster)) == 4)
         assert other.call("").ok and not batch.done()  # pools take turns
         other.close()
         results = batch.result()
@@ -40,15 +40,15 @@ def test_under_overload_calls_queue_and_pools_then_shrink(start_cluster):
     spans = [result.value for result in results]
     assert max(sum(began <= moment < ended for began, ended in spans) for moment, _ in spans) == 4
     assert client.list() == []
-    until(lambda: len(cells(cluster)) == 1)
+    eventually(lambda: len(cells(cluster)) == 1)
     client.close()
-    until(lambda: not cells(cluster))
+    eventually(lambda: not cells(cluster))
 
 
 def test_a_crowded_pool_spreads_to_other_nodes(start_cluster):
     cluster = start_cluster("--nodes", "2", env={"DSEC_MAX_CALLS": 1})
     results = cluster.client().call_each(iter(lambda: "import time; time.sleep(0.1)", None), concurrency=12)
-    until(lambda: next(results)[1].ok and len({cell.parts[-4] for cell in cells(cluster)}) == 2)
+    eventually(lambda: next(results)[1].ok and len({cell.parts[-4] for cell in cells(cluster)}) == 2)
     results.close()
 
 
@@ -85,11 +85,11 @@ def test_a_fault_of_the_platform_is_an_error_and_the_next_call_works(start_clust
     with ThreadPoolExecutor() as threads:
         for fault in (kill_the_interpreter, kill_the_keeper):
             call = threads.submit(client.call, "import os; os.execvp('sleep', ['sleep', '7775'])", timeout=120)
-            until(lambda: host.running("7775"))
+            eventually(lambda: host.running("7775"))
             fault()
             with pytest.raises(dsec.InfrastructureError):
                 call.result()
-            until(lambda: not host.running("7775"))
+            eventually(lambda: not host.running("7775"))
             assert client.call("print(1)").stdout == "1\n"
             time.sleep(0.2)
 
