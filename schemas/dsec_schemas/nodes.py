@@ -1,6 +1,7 @@
 """What nodes say about themselves, and how lifecycle asks placement where sandboxes should go."""
 
 from dsec_schemas.sandboxes import Backend, Limits
+from dsec_schemas.usage import Usage
 from dsec_schemas.wire import Message, Model
 
 HEARTBEAT_INTERVAL = 1.0
@@ -28,6 +29,7 @@ class Heartbeat(Message):
     """How many more it would take now."""
     nearest_limit: str
     """What sets `room`."""
+    usage: Usage = Usage()
     seen: dict[str, int] = {}
     """For each placer, the last ticket that these counts include."""
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from dsec_schemas.fields import GIB, KIB, MIB, Environment, Name, PathText, Size, Text
 from dsec_schemas.images import MAX_LAYERS, Reference, Root
+from dsec_schemas.usage import Usage
 from dsec_schemas.wire import Message, Model, Problem
 
 SHARDS = 64
@@ -69,6 +70,8 @@ class Spec(Limits):
     entrypoint: bool = False
     labels: Labels = {}
     node_labels: Annotated[dict[Name, Name], Field(max_length=8)] = {}
+    avoid_nodes: Annotated[list[Name], Field(max_length=256)] = []
+    """It goes to one of these only if no other node has room."""
     idle_timeout: Seconds = 1800
     pause_timeout: Seconds = 86400
     trajectory: bool = True
@@ -168,6 +171,8 @@ class Info(Message):
     """The image that each reference stood for."""
     root: Root | None = None
     """Left out of listings."""
+    usage: Usage | None = None
+    """Added by `Sandbox.info`, while it lives."""
     parent: str | None = None
     backend: Backend
     qos: Qos

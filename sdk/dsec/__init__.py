@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from dsec.rollouts.trainer import AsyncTrainer as AsyncTrainer, ModelError as ModelError, Trainer as Trainer
     from dsec.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
     from dsec.trajectory import Step as Step
+    from dsec_schemas.images import ImageInfo as ImageInfo
     from dsec_schemas.sandboxes import Info as Info
 
 _LAZY = {
@@ -55,6 +56,7 @@ _LAZY = {
     "dsec.rollouts.records": "ModelRequest Rollout Turn",
     "dsec.rollouts.trainer": "Trainer AsyncTrainer ModelError",
     "dsec.sandbox": "Sandbox AsyncSandbox",
+    "dsec_schemas.images": "ImageInfo",
     "dsec_schemas.sandboxes": "Info",
 }
 """Imported on first use, so that `import dsec` and the CLI's help are instant."""

@@ -20,6 +20,7 @@ from dsec_schemas import wire
 from dsec_schemas.errors import Error
 from dsec_schemas.events import EventPage, ReadEvents
 from dsec_schemas.sandboxes import Backend, Get, Info, List, Listing, Phase, Qos
+from dsec_schemas.usage import Survey, Top
 
 
 class CreateOptions(TypedDict, total=False):
@@ -58,7 +59,7 @@ class AsyncClient(AsyncCalls):
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         super().__init__(Connection(url, token))
-        self.images = AsyncImages(self._connection)
+        self.images = AsyncImages(self._connection, self.create)
         self.rollouts = AsyncRollouts(self._connection, self.create)
 
     def __repr__(self) -> str:
@@ -106,7 +107,12 @@ class AsyncClient(AsyncCalls):
             numbered=numbered,
             return_exceptions=return_exceptions,
             on_wait=on_wait,
+            prepare=self.images.first_use.prepare,
         )
+
+    async def top(self, *, job: str | None = None) -> Top:
+        """What the nodes, the project's jobs and its largest sandboxes use right now."""
+        return await self._connection.lifecycle("top", wire.build(Survey, job=job), Top)
 
     def job(self, name: str) -> AsyncJob:
         async def members() -> builtins.list[tuple[Phase, AsyncSandbox]]:
@@ -192,6 +198,7 @@ class Client(Blocking[AsyncClient], Calls):
     list = blocking_as(builtins.list[Sandbox], AsyncClient.list)
     events = iterating(dict[str, Any], AsyncClient.events)
     trajectory = iterating(Step, AsyncClient.trajectory)
+    top = blocking(AsyncClient.top)
     close = blocking(AsyncClient.close)
 
     def job(self, name: str) -> Job:

@@ -29,6 +29,7 @@ from dsec_schemas.images import ImageInfo
 from dsec_schemas.operations import Checkpoint, Command, Pause, Read, Record, Request
 from dsec_schemas.sandboxes import Create, Info, Origin, Stop
 from dsec_schemas.trajectories import MAX_DATA
+from dsec_schemas.usage import Usage
 
 DEFAULT_TERMINAL = (24, 80)
 
@@ -115,7 +116,14 @@ class AsyncSandbox:
         return forward
 
     async def info(self) -> Info:
-        return await self._channel.info()
+        info, connection = await self._channel.info(), self._channel.connection
+        if info.state in ("running", "paused"):
+            with contextlib.suppress(Error):  # it has just ended, or its node is silent
+                reply = await (await connection.link()).request(
+                    subjects.sandbox(connection.project, self.id, "usage"), b"", 2
+                )
+                info.usage = wire.decode_reply(Usage, reply)[0]
+        return info
 
     async def diff(self, *, exclude: Sequence[str] = ()) -> list[changes.Change]:
         """What has changed since `baseline`, or else the first fork, or else the start."""

@@ -78,6 +78,7 @@ async def submit(
     numbered: bool,
     return_exceptions: bool = False,
     on_wait: Callable[[str], object] | None = None,
+    prepare: Callable[[Create, Callable[[str], object] | None], Awaitable[None]] | None = None,
 ) -> AsyncGenerator[H | Error, None]:
     """Each sandbox as it starts. Leaving early cancels the rest. If `numbered`, a key becomes `<key>/0` and so on."""
     if count == 0:
@@ -87,6 +88,15 @@ async def submit(
     else:
         wire.build(Create, count=count, image="any")
         requests = [wire.build(Create, id=new_id(), **fields | {"key": f"{key}/{n}"}) for n in range(count)]
+    try:
+        if prepare:
+            await prepare(requests[0], on_wait)
+    except Error as error:
+        if not return_exceptions:
+            raise
+        for _ in range(count):
+            yield error
+        return
     submissions = [Submission(connection, request, on_wait) for request in requests]
     try:
         for submission in submissions:

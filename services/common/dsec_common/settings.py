@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from dsec_schemas.fields import Size
+
 SERVICE_USER = "_service"
 
 
@@ -22,6 +24,10 @@ class Settings(BaseSettings):
     "memory", "cpu" and "pids" are there if the host has them on v1, and are otherwise enabled in "unified"."""
     max_sandboxes: int | None = None
     """The most that this node holds. By default its memory and process ids decide."""
+    node_memory: Size | None = None
+    """For all its sandboxes together. By default nine tenths of the host's."""
+    reclaim_after: float = 30
+    """Seconds of idleness after which a sandbox's memory goes to swap, if there is any. 0 turns that off."""
     node_timeout: float = 30
     """Seconds of silence after which a node's sandboxes are lost."""
 

@@ -24,7 +24,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     for batch in dict.fromkeys(sandbox.batch for sandbox in journal.state.live.values() if not sandbox.settled):
         scheduler.add(batch)
     bus.listen(subjects.heartbeat("*"), upkeep.hear)
-    bus.serve(subjects.lifecycle("*", "*"), Queries(journal, scheduler, admission).handle)
+    bus.serve(subjects.lifecycle("*", "*"), Queries(journal, scheduler, admission, upkeep).handle)
     bus.work(streams.REQUESTS, subjects.create("*"), "lifecycle", admission.admit)
     await bus.start()
     await bus.nats.publish(subjects.ROLL_CALL)

@@ -28,7 +28,7 @@ STALL = 1.0
 
 class Journal:
     def __init__(self, bus: Client) -> None:
-        self._bus, self.stream = bus, bus.jetstream()
+        self.bus, self.stream = bus, bus.jetstream()
         self.state = State()
         self.observers: list[Callable[[events.AnyEvent], None]] = []
         self.position = self._epoch = 0
@@ -44,14 +44,14 @@ class Journal:
         """Claim every shard, and replay the log up to that claim."""
         for config in streams.CONFIGS:
             await self.stream.add_stream(config)
-        self._epoch = await append(self._bus, events.Claimed(shards=list(range(SHARDS))), patience=0)
+        self._epoch = await append(self.bus, events.Claimed(shards=list(range(SHARDS))), patience=0)
         background(self._follow(), vital=True)
         while not await self.moved.until(lambda: self.live, 10):
             log.info("replayed %d of %d events", self.position, self._epoch)
 
     def write(self, event: events.AnyEvent) -> asyncio.Task[int]:
         event.epoch = self._epoch
-        written = background(append(self._bus, event, patience=0), vital=True)
+        written = background(append(self.bus, event, patience=0), vital=True)
         self._apply(event)
         return written
 

@@ -12,6 +12,8 @@ from dsec_lifecycle.admission import Admission
 from dsec_lifecycle.history import read_blob, read_events, read_steps
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.scheduler import Scheduler
+from dsec_lifecycle.survey import survey
+from dsec_lifecycle.upkeep import Upkeep
 from dsec_schemas import events, subjects, wire
 from dsec_schemas.errors import InvalidRequest, NotFound
 from dsec_schemas.images import Mount
@@ -30,10 +32,11 @@ from dsec_schemas.sandboxes import (
 )
 from dsec_schemas.state import Batch, Sandbox
 from dsec_schemas.trajectories import ReadSteps
+from dsec_schemas.usage import Survey
 
 
 class Queries:
-    def __init__(self, journal: Journal, scheduler: Scheduler, admission: Admission) -> None:
+    def __init__(self, journal: Journal, scheduler: Scheduler, admission: Admission, upkeep: Upkeep) -> None:
         self._journal, self._scheduler, self._admission = journal, scheduler, admission
         self._state = journal.state
         self._watched: WeakValueDictionary[tuple[str, str], Changes] = WeakValueDictionary()
@@ -45,6 +48,9 @@ class Queries:
             "list": self._list,
             "stop": self._stop,
             "layers": self._layers,
+            "top": lambda project, data: survey(
+                journal.bus, upkeep.beats, Survey(job=wire.decode(Survey, data).job, project=project)
+            ),
             "trajectory": lambda project, data: read_steps(journal, project, wire.decode(ReadSteps, data)),
             "blob": lambda project, data: read_blob(journal, project, wire.decode(ReadSteps, data)),
             "events": lambda project, data: read_events(journal, project, wire.decode(events.ReadEvents, data)),

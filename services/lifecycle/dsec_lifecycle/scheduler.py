@@ -252,5 +252,5 @@ class Scheduler:
             node_labels=spec.node_labels,
             layers=[digest[:16] for digest in root.layers[-8:]],
             node=parent.node if (parent := self._parent(group[0].batch)) else None,
-            avoid=list({sandbox.node for sandbox in group if sandbox.node}),
+            avoid=[*{sandbox.node for sandbox in group if sandbox.node}, *spec.avoid_nodes],
         )

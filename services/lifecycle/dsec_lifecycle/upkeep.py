@@ -25,6 +25,7 @@ class Upkeep:
         self._nats, self._journal, self._scheduler, self._state = nats, journal, scheduler, journal.state
         self._node_timeout = node_timeout
         self._silence: dict[str, float] = {}
+        self.beats: dict[str, Heartbeat] = {}
         self._keepers: dict[str, set[int]] = {}
         self._old: dict[float, deque[tuple[float, Batch | events.Rejected]]] = {
             KEEP: deque(),
@@ -57,7 +58,7 @@ class Upkeep:
 
     async def hear(self, message: Msg) -> None:
         beat = wire.decode(Heartbeat, message.data)
-        self._silence[beat.node] = 0
+        self._silence[beat.node], self.beats[beat.node] = 0, beat
         known = self._keepers.setdefault(beat.node, set())
         if dead := {keeper for keeper in known if keeper < beat.at and keeper not in beat.keepers}:
             known -= dead
@@ -82,6 +83,7 @@ class Upkeep:
             self._silence[node] += TICK
             if self._silence[node] > self._node_timeout:
                 del self._silence[node]
+                self.beats.pop(node, None)
                 self._lose(
                     node,
                     f"it was silent for {self._node_timeout:g} s",

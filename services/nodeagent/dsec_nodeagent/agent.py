@@ -47,9 +47,8 @@ class Agent:
         self._settings, self._nats, self._node = settings, nats, settings.node
         self._layer_dir = str(settings.layer_dir)
         self._backends: list[Backend] = ["container", "fncall", *support.backends()]
-        self._capacity = Capacity(settings)
         tree = Tree(settings.cgroups, settings.node)
-        tree.prepare(self._capacity.memory, self._capacity.pids)
+        self._capacity = Capacity(settings, tree)
         self._processes = Keepers(settings, tree)
         self._keepers: list[Keeper] = []
         self._growing = asyncio.Lock()
@@ -102,6 +101,7 @@ class Agent:
 
     def _drop(self, ids: list[str]) -> None:
         for sandbox_id in ids:
+            self._capacity.release(sandbox_id)
             if keeper := self._holders.pop(sandbox_id, None):
                 keeper.sandboxes.discard(sandbox_id)
         self._announce()
@@ -136,6 +136,8 @@ class Agent:
             refused, reason = [key for key in order.ids if key not in self._holders], "its agent restarted"
         task = asyncio.current_task()
         assert task
+        for sandbox_id in accepted:
+            self._capacity.admit(sandbox_id)
         self._starting.update(dict.fromkeys(accepted, task))
         try:
             if refused:
@@ -234,6 +236,7 @@ class Agent:
             sandboxes=self._count(),
             room=room,
             nearest_limit=reason,
+            usage=self._capacity.usage,
             seen=self._seen,
         )
         await self._nats.publish(subjects.heartbeat(self._node), wire.encode(heartbeat))

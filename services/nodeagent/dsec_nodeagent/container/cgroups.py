@@ -13,10 +13,12 @@ from pathlib import Path
 
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.sandboxes import Limits
+from dsec_schemas.usage import Usage
 
 CONTROLLERS = ("memory", "cpu", "pids")
 CPU_PERIOD = 100_000
-WEIGHTS = {"latency": 1000, "normal": 100, "batch": 10}
+WEIGHTS = {"latency": 10_000, "normal": 100, "batch": None}
+"""`batch` is idle work: it runs when nothing else wants the CPU, and gives way at once."""
 
 
 def read(path: str) -> str:
@@ -58,16 +60,36 @@ class Tree:
         self.unified = f"{roots['unified']}/{node}"
         self.v1 = {name: f"{roots[name]}/{node}" for name in CONTROLLERS if name in roots}
         self.all = sorted({self.unified, *self.v1.values()})
+        self._alarm: int | None = None
+        self._alarms = 0
         self._delegated = " ".join(f"+{name}" for name in CONTROLLERS if name not in self.v1)
+
+    @property
+    def top(self) -> "Group":
+        return Group(self, "")
+
+    def shortages(self) -> int:
+        """A count that rises whenever the node as a whole runs out of memory."""
+        if "memory" not in self.v1:
+            return _count(f"{self.unified}/memory.events.local", "oom")
+        if self._alarm is None:
+            self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            with open(f"{self.v1['memory']}/memory.oom_control") as control:
+                write(f"{self.v1['memory']}/cgroup.event_control", f"{self._alarm} {control.fileno()}")
+        with contextlib.suppress(BlockingIOError):
+            self._alarms += os.eventfd_read(self._alarm)
+        return self._alarms
 
     def prepare(self, memory: int, pids: int) -> None:
         """Make the top of the tree. Its limits keep all the sandboxes together from starving the host."""
         self.branch("")
-        Group(self, "").limit_memory(memory)
+        self.top.limit_memory(memory, swap=True)
         write(f"{self.v1.get('pids', self.unified)}/pids.max", pids)
         for name, weight in WEIGHTS.items():
             self.branch(name)
-            if "cpu" in self.v1:
+            if weight is None:
+                write(f"{Group(self, name).path('cpu')}/cpu.idle", 1)
+            elif "cpu" in self.v1:
                 write(f"{self.v1['cpu']}/{name}/cpu.shares", weight * 1024 // 100)
             else:
                 write(f"{self.unified}/{name}/cpu.weight", weight)
@@ -124,10 +146,12 @@ class Group:
     def path(self, controller: str) -> str:
         return f"{self._tree.v1.get(controller, self._tree.unified)}/{self.name}"
 
-    def limit_memory(self, size: int) -> None:
-        """Swap does not add to the limit, so the same program runs out of memory on every host."""
+    def limit_memory(self, size: int, *, swap: bool = False) -> None:
+        """By default swap does not add to the limit, so the same program runs out of memory on every host."""
         v1, path = "memory" in self._tree.v1, self.path("memory")
         write(f"{path}/memory.limit_in_bytes" if v1 else f"{path}/memory.max", size)
+        if swap:
+            return
         with contextlib.suppress(FileNotFoundError):  # a kernel without swap accounting
             write(*((f"{path}/memory.memsw.limit_in_bytes", size) if v1 else (f"{path}/memory.swap.max", 0)))
 
@@ -166,13 +190,37 @@ class Group:
         return {int(pid) for group in groups for pid in read(f"{group}/cgroup.procs").split()}
 
     def thaw(self) -> None:
-        if "memory" not in self._tree.v1:
-            with contextlib.suppress(FileNotFoundError):
-                write(f"{self.unified}/memory.swap.max", 0)
         write(f"{self.unified}/cgroup.freeze", 0)
 
     def memory(self) -> int:
         return int(read(f"{self.path('memory')}/memory.{'usage_in_bytes' if 'memory' in self._tree.v1 else 'current'}"))
+
+    def held_memory(self) -> int:
+        """What the kernel cannot simply drop."""
+        prefix, path = "total_" * ("memory" in self._tree.v1), f"{self.path('memory')}/memory.stat"
+        words = read(path).split()
+        return self.memory() - sum(
+            int(words[words.index(f"{prefix}{name}_file") + 1]) for name in ("active", "inactive")
+        )
+
+    def cpu_seconds(self) -> float:
+        return _count(f"{self.unified}/cpu.stat", "usage_usec") / 1e6
+
+    def pressure(self, resource: str, kind: str = "some") -> float:
+        try:
+            words = read(f"{self.unified}/{resource}.pressure").split()
+        except OSError:  # a kernel without PSI
+            return 0
+        return float(words[words.index(kind) + 1].removeprefix("avg10="))
+
+    def usage(self) -> Usage:
+        return Usage(
+            sandboxes=1,
+            cpu_seconds=self.cpu_seconds(),
+            memory=self.memory(),
+            pids=int(read(f"{self.path('pids')}/pids.current")),
+            **{f"{resource}_pressure": self.pressure(resource) for resource in ("cpu", "memory", "io")},
+        )
 
     def reclaim(self) -> int:
         """Push its memory out to files and swap. Blocks; returns the bytes freed."""
@@ -182,7 +230,10 @@ class Group:
                 write(f"{path}/memory.force_empty", 1)
             else:
                 write(f"{path}/memory.swap.max", "max")
-                write(f"{path}/memory.reclaim", before)
+                try:
+                    write(f"{path}/memory.reclaim", before)
+                finally:
+                    write(f"{path}/memory.swap.max", 0)
         return max(0, before - self.memory())
 
     def kill(self) -> None:

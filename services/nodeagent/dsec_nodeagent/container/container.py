@@ -11,11 +11,13 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from dsec_common import linux
 from dsec_common.service import background
 from dsec_nodeagent.container import cgroups, disks
 from dsec_nodeagent.container.child import Child
 from dsec_nodeagent.container.clock import Clock
 from dsec_schemas.errors import Error
+from dsec_schemas.usage import Usage
 
 if TYPE_CHECKING:
     from dsec_nodeagent.container.runtime import Frozen, Runtime
@@ -25,6 +27,7 @@ WORTH_RECLAIMING = 4 << 20
 BURST = 1.0
 """Commands that follow each other within this many seconds are a burst, and another is likely."""
 MAX_WAITING = 8
+_PR_SCHED_CORE, _CREATE, _THREAD_GROUP = 62, 1, 1
 
 
 @dataclass(slots=True)
@@ -49,6 +52,10 @@ class Container:
         self.found = found
         """Which of the shells and the working directory the image has."""
         self.shell = next((path for path in SHELLS if path in found), None)
+        self.tree = runtime.tree
+        self.cpus: int | None = None
+        """How many it is shown, if not all of the host's."""
+        self.own_core = False
         self.clock = Clock()
         self._holds = self._commands = 0
         self._last_end, self._closing = -math.inf, False
@@ -61,6 +68,11 @@ class Container:
         self._closing = True
         await self._expect_nothing()
         await self._runtime.destroy(self)
+
+    def usage(self) -> Usage:
+        usage = self.group.usage()
+        usage.disk = (self.disk.empty.f_bfree - os.statvfs(self.disk.path).f_bfree) * disks.BLOCK
+        return usage
 
     async def _hold(self) -> None:
         self._holds += 1
@@ -134,6 +146,9 @@ class Container:
             self._commands -= 1
             raise
         child.ended.add_done_callback(lambda _: self._command_ended(in_burst))
+        if self.own_core and not child.ended.done():
+            with contextlib.suppress(OSError):  # a kernel without core scheduling, or a host without SMT
+                linux.check(linux.libc.prctl(_PR_SCHED_CORE, _CREATE, child.pid, _THREAD_GROUP, 0), "core scheduling")
         child.instruct(request, streams)
         return child
 

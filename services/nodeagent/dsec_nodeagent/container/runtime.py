@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import shutil
 import signal
@@ -29,6 +30,7 @@ T = TypeVar("T")
 SPARES = 4
 """Blanks, and disks of each size in use, that a keeper has ready."""
 MAX_SPARE_DISKS = 64
+_HOST_CPUS = os.cpu_count() or 1
 
 
 class Stock(Generic[T]):
@@ -72,6 +74,7 @@ class Runtime:
         self.builder = Launcher(directory, init)  # one of its own, so that no command waits behind a blank
         self.launcher = Launcher(directory, init, seccomp.compile_filters())
         self._blanks = Stock(self._make_blank)
+        self.containers: dict[str, Container] = {}
         self._disk_stocks: dict[int, Stock[disks.Disk]] = {}
 
     async def warm_up(self) -> None:
@@ -102,6 +105,7 @@ class Runtime:
         frozen: Sequence["Frozen"] = (),
     ) -> Container:
         stock = self._disk_stock(spec.disk)
+        cpus = math.ceil(spec.cpu) if math.ceil(spec.cpu) < _HOST_CPUS else None
         async with contextlib.AsyncExitStack() as undo:
             disk = await stock.take()
             undo.push_async_callback(self._recycle, disk)
@@ -111,12 +115,14 @@ class Runtime:
             blank = await self._blanks.take()
             undo.push_async_callback(self._end, blank)
             paths = self.lower(layers, frozen)
-            arguments = (blank.pid, blank.first_id, paths, str(disk.path), spec.memory, [*SHELLS, cwd])
+            arguments = (blank.pid, blank.first_id, paths, str(disk.path), spec.memory, cpus, [*SHELLS, cwd])
             found, _ = await self.launcher.call("mount_root", arguments, [blank.user_namespace])
             undo.pop_all()
         # A moment later, so that the refill does not compete with this sandbox's first command.
         asyncio.get_running_loop().call_later(0.005, self._restock, stock)
-        return Container(self, blank, disk, group, found)
+        container = self.containers[sandbox_id] = Container(self, blank, disk, group, found)
+        container.cpus, container.own_core = cpus, spec.qos == "latency"
+        return container
 
     def lower(self, layers: Sequence[str], frozen: Sequence["Frozen"]) -> list[str]:
         return [os.path.join(self._layer_dir, digest) for digest in layers] + [copy.path for copy in frozen]
@@ -135,6 +141,7 @@ class Runtime:
 
     async def destroy(self, container: Container) -> None:
         """Returns once no process or cgroup of it is left."""
+        self.containers.pop(container.group.name.rpartition("/")[2], None)
         container.group.kill()
         await self._end(container.blank)
         while not container.group.remove():  # a file call lives outside the pid namespace, and may still be dying

@@ -20,6 +20,8 @@ from dsec_schemas.operations import Command, Exit, Status
 from dsec_schemas.sandboxes import Spec
 
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+THREAD_COUNTS = ("OMP_NUM_THREADS", "GOMAXPROCS", "RAYON_NUM_THREADS")
+"""For those that count the CPUs that they may be scheduled on, which is all of them. `nproc` reads the first."""
 KILLED, TIMED_OUT, CANNOT_RUN, NOT_FOUND = 128 + signal.SIGKILL, 124, 126, 127
 MAX_LINGERING = 128
 
@@ -33,6 +35,7 @@ class Watch:
     """How things stood when an operation began."""
 
     oom_kills: int
+    shortages: int
     clock: float
     began: float = field(default_factory=time.monotonic)
     date: float = field(default_factory=time.time)
@@ -49,6 +52,8 @@ class Machine:
     def request(self, command: Command, argv: list[str]) -> dict[str, Any]:
         """For the launcher. Later sources of a variable win: ours, the image's, the sandbox's, the command's."""
         ours = DEFAULT_ENV | {"HOSTNAME": self.container.blank.hostname} | ({"TERM": "xterm"} if command.pty else {})
+        if self.container.cpus:
+            ours |= dict.fromkeys(THREAD_COUNTS, str(self.container.cpus))
         return {
             "kind": "command",
             "argv": argv,
@@ -75,15 +80,16 @@ class Machine:
             source.close()
 
     def watch(self) -> Watch:
-        return Watch(self.container.group.oom_kills(), self.container.clock.now())
+        return Watch(self.container.group.oom_kills(), self.container.tree.shortages(), self.container.clock.now())
 
     def status(self, watch: Watch, ending: Ending) -> Status:
         """How a process ended. Raises if the platform had a hand in it."""
         if problem := layer_health.problem(self._node_dir, self.root.layers, watch.date, watch.timed_out):
             raise InfrastructureError(problem)
         group, report = self.container.group, ending.report
-        if ending.code and group.oom_kills() > watch.oom_kills:
-            if not group.reached_memory_limit(self.spec.memory):
+        short = self.container.tree.shortages() > watch.shortages
+        if (ending.code or short) and group.oom_kills() > watch.oom_kills:
+            if short or not group.reached_memory_limit(self.spec.memory):
                 raise InfrastructureError("the node ran out of memory and killed a process that was within its limit")
             if ending.code == KILLED and not watch.timed_out:
                 return "oom"

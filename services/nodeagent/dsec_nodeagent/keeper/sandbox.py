@@ -41,6 +41,7 @@ class Sandbox:
         self._use: asyncio.Future[object] | None = None
         self._claim, self._claimant = 0, ""
         self._switching = asyncio.Lock()
+        self._benched: asyncio.Event | None = None
         self.paused_at: float | None = None
         self._freed = self._busy = 0
         self._active = time.monotonic()
@@ -98,7 +99,8 @@ class Sandbox:
                 return ops.Pause(freed=await self.pause())
             case "resume":
                 self.accept(ops.Request, payload)
-                await self._resume()
+                if not self._benched:
+                    await self._resume()
             case "claim":
                 return self._hand_over(wire.decode(ops.Takeover, payload).id)
             case _:
@@ -108,7 +110,7 @@ class Sandbox:
     async def _known(self, op_id: str, *, wake: bool = True) -> Operation:
         if not (op := self._ledger.find(op_id)):
             raise NotFound(f"the sandbox has no process {op_id}")
-        if wake and op.end is None:
+        if wake and op.end is None and not self._benched:
             await self._resume()
         return op
 
@@ -120,7 +122,23 @@ class Sandbox:
                 await self.report(events.Paused, freed=self._freed)
             return self._freed
 
+    async def bench(self) -> None:
+        """Pause it for the node's sake. Requests then wait instead of resuming it."""
+        self._benched = asyncio.Event()
+        await self.pause()
+
+    async def unbench(self) -> None:
+        self._end_bench()
+        await self._resume()
+
+    def _end_bench(self) -> None:
+        if self._benched:
+            self._benched.set()
+            self._benched = None
+
     async def _resume(self) -> None:
+        if self._benched:
+            await self._benched.wait()
         if self.paused_at is None and not self._switching.locked():
             return
         async with self._switching:
@@ -213,6 +231,7 @@ class Sandbox:
     def refuse(self, reason: Error) -> None:
         """Fail every operation, now and later, with `reason`."""
         self._gone = reason
+        self._end_bench()
         for op in self._ledger.held.values():
             op.holds = None
             if op.end is None and not op.ran:

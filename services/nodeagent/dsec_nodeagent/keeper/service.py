@@ -20,12 +20,14 @@ from dsec_common.settings import Settings
 from dsec_nodeagent import backends
 from dsec_nodeagent.container.runtime import Runtime
 from dsec_nodeagent.keeper.backend import Backend, Host
+from dsec_nodeagent.keeper.relief import Relief
 from dsec_nodeagent.keeper.sandbox import Sandbox
 from dsec_nodeagent.messages import Held, Launched
 from dsec_schemas import events, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, NotFound, SandboxLost
 from dsec_schemas.operations import Request
 from dsec_schemas.sandboxes import Ending
+from dsec_schemas.usage import Survey, Top, Usage
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,8 @@ class Keeper:
         """The node agent's requests. It may repeat any of them."""
         if message.subject.endswith(".held"):
             return Held(ids=list(self._entries.keys() | self._starting.keys()))
+        if message.subject.endswith(".top"):
+            return await self._survey(wire.decode(Survey, message.data))
         order = events.parse(message.data)
         if isinstance(order, events.Assigned):
             return await self._start_all(order)
@@ -70,6 +74,24 @@ class Keeper:
                 await task
         await asyncio.gather(*(self._end(entry, "stopped") for key in order.ids if (entry := self._entries.get(key))))
         return wire.Empty()
+
+    def sandboxes(self) -> list[Sandbox]:
+        return [entry.sandbox for entry in self._entries.values() if not entry.ending]
+
+    def _usage(self, sandbox_id: str) -> Usage:
+        container = self.runtime.containers.get(sandbox_id)
+        return container.usage() if container else Usage(sandboxes=1)
+
+    async def _survey(self, survey: Survey) -> Top:
+        top = Top()
+        for sandbox in self.sandboxes():
+            spec = sandbox.order.spec
+            if sandbox.order.project == survey.project and survey.job in (None, spec.job):
+                top.busiest[sandbox.id] = usage = self._usage(sandbox.id)
+                top.add(spec.job or "", usage)
+                await asyncio.sleep(0)
+        top.trim()
+        return top
 
     async def _start_all(self, order: events.Assigned) -> Launched:
         self._last_start = time.monotonic()
@@ -117,6 +139,8 @@ class Keeper:
         *_, sandbox_id, verb = message.subject.split(".")
         if not (entry := self._entries.get(sandbox_id)):
             raise NotFound(f"sandbox {sandbox_id} has ended")
+        if verb == "usage":
+            return self._usage(sandbox_id)
         if verb != "stop":
             self._check_layers(entry)
             reply = await entry.sandbox.handle(verb, message.data)
@@ -190,4 +214,5 @@ async def serve(keeper_id: int, directory: Path, settings: Settings) -> AsyncIte
     await bus.serve(nats, subjects.keeper(settings.node, keeper_id, "*"), keeper.handle)
     await nats.flush()
     background(keeper.tidy())
+    background(Relief(settings, keeper.runtime, keeper.sandboxes).run())
     yield

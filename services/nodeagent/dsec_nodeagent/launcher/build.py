@@ -164,6 +164,7 @@ def mount_root(
     layers: list[str],
     disk: str,
     memory: int,
+    cpus: int | None,
     wanted: list[str],
 ) -> list[str]:
     """Stack `layers` under `disk`, and lay the result over a blank's root. Returns the `wanted` paths that it has.
@@ -186,6 +187,9 @@ def mount_root(
     # The top layer makes these three real directories, whatever the image has under their names.
     linux.mount("/dev", "root/dev", flags=MS_BIND | MS_REC)
     linux.mount("/proc", "root/proc", flags=MS_MOVE)
+    if cpus:
+        write_file("online", f"0-{cpus - 1}\n")
+        _bind_read_only("online", "/sys/devices/system/cpu/online")
     linux.mount("/sys", "root/sys", flags=MS_MOVE)
     linux.mount("shm", "root/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, f"mode=1777,size={memory}")
     os.chdir("root")
