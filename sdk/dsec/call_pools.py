@@ -36,10 +36,15 @@ class Pool:
         self.calls = 0
         self.used = time.time()  # the monotonic clock stands still while a laptop sleeps
         self.gone = False
+        self._node = ""
 
     @property
     def usable(self) -> bool:
         return not self.gone and (self.calls > 0 or time.time() - self.used < POOL_IDLE / 2)
+
+    async def node(self) -> str:
+        self._node = self._node or str((await self.channel.info()).node)
+        return self._node
 
     async def check(self) -> None:
         try:
@@ -62,7 +67,8 @@ class Group:
         self._pause, self._grow_after = CROWDED, 0.0
 
     async def _add(self) -> None:
-        request = wire.build(Create, id=new_id(), **self._spec.model_dump(exclude_unset=True))
+        taken = [await pool.node() for pool in self.pools if pool.usable]
+        request = wire.build(Create, id=new_id(), avoid_nodes=taken[:256], **self._spec.model_dump(exclude_unset=True))
         submission = Submission(self._connection, request, None)
         try:
             while not (page := await submission.next_page()):
@@ -72,13 +78,11 @@ class Group:
         except BaseException:
             await submission.cancel()
             raise
-        pool, others = Pool(Channel(self._connection, page[0])), [other for other in self.pools if other.usable]
-        if others:
-            ours, *theirs = await asyncio.gather(*(each.channel.info() for each in (pool, *others)))
-            if any(other.usable and info.node == ours.node for other, info in zip(others, theirs, strict=True)):
-                self._pause = min(2 * self._pause, MAX_GROWTH_PAUSE)
-                return await pool.stop()
-            self._pause = CROWDED
+        pool = Pool(Channel(self._connection, page[0]))
+        if taken and await pool.node() in taken:
+            self._pause = min(2 * self._pause, MAX_GROWTH_PAUSE)
+            return await pool.stop()
+        self._pause = CROWDED
         return self.pools.append(pool)
 
     def _start_adding(self) -> asyncio.Task[None]:

@@ -1,13 +1,15 @@
 """Function calls: short programs, each run in a sandbox that nothing else has touched."""
 
 import asyncio
-import builtins
 import contextlib
+import functools
+import itertools
 import time
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from typing import Any, Unpack
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
-from dsec.blocking import blocking, iterating
+from dsec.blocking import Blocking, blocking, iterating
 from dsec.call_pools import Pools
 from dsec.call_request import POOL_IDLE, CallOptions, CaseOptions, Request
 from dsec.call_result import CallResult, Results
@@ -17,6 +19,8 @@ from dsec.operation import Operation
 from dsec_schemas.errors import Error, InvalidRequest
 from dsec_schemas.operations import Call
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Item = Data | Mapping[str, Any]
 """Code, or the arguments of `call`."""
 
@@ -63,7 +67,7 @@ class AsyncCalls:
         return_exceptions: bool = False,
         concurrency: int = CONCURRENCY,
         **options: Unpack[CallOptions],
-    ) -> builtins.list[Any]:
+    ) -> list[Any]:
         """A result for each item, in order. An item is code, or `call`'s arguments, which win over `options`."""
         results = self.call_each(items, return_exceptions=return_exceptions, concurrency=concurrency, **options)
         found = {index: result async for index, result in results}
@@ -81,10 +85,7 @@ class AsyncCalls:
 
         It takes an item only when fewer than `concurrency` are running or waiting to be handed over.
         """
-        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
-            raise InvalidRequest("items: pass a list, with code or call's arguments for each call")
-        if not isinstance(concurrency, int) or concurrency < 1:
-            raise InvalidRequest("concurrency: pass a whole number above 0")
+        _check_batch(items, concurrency)
         since = time.monotonic()
 
         async def attempt(item: Item) -> CallResult:
@@ -117,12 +118,12 @@ class AsyncCalls:
         stop_on_failure: bool = False,
         return_exceptions: bool = False,
         **options: Unpack[CaseOptions],
-    ) -> builtins.list[Any]:
+    ) -> list[Any]:
         """Compile `code` once, and run it on each input in a sandbox of its own. Limits apply to each run.
 
         With `stop_on_failure`, the last result is the first that is not `ok`.
         """
-        found: builtins.list[CallResult | Error] = []
+        found: list[CallResult | Error] = []
         results = self.call_each_case(code, inputs, return_exceptions=return_exceptions, **options)
         async with contextlib.aclosing(results):
             async for result in results:
@@ -175,11 +176,54 @@ async def _hold(op: Operation) -> None:
         await op.control()
 
 
-class Calls:
-    """The same part of `Client`."""
+def _check_batch(items: object, concurrency: object) -> None:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InvalidRequest("items: pass a list, with code or call's arguments for each call")
+    if not isinstance(concurrency, int) or concurrency < 1:
+        raise InvalidRequest("concurrency: pass a whole number above 0")
 
-    call = blocking(AsyncCalls.call)
-    call_many = blocking(AsyncCalls.call_many)
-    call_each = iterating(tuple[int, CallResult], AsyncCalls.call_each)
-    call_cases = blocking(AsyncCalls.call_cases)
-    call_each_case = iterating(CallResult, AsyncCalls.call_each_case)
+
+def _listing(method: Callable[Concatenate[Blocking[AsyncCalls], P], T]) -> Callable[Concatenate[Any, P], T]:
+    """Exhaust the iterators among its arguments first."""
+
+    def listed(value: Any) -> Any:
+        return list(value) if isinstance(value, Iterator) else value
+
+    @functools.wraps(method)
+    def call(client: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(client, *map(listed, args), **{name: listed(value) for name, value in kwargs.items()})
+
+    return call
+
+
+class Calls:
+    """The same part of `Client`. A generator runs in its caller's thread, since it may block or use the SDK."""
+
+    call = _listing(blocking(AsyncCalls.call))
+    call_many = _listing(blocking(AsyncCalls.call_many))
+    call_cases = _listing(blocking(AsyncCalls.call_cases))
+    call_each_case = _listing(iterating(CallResult, AsyncCalls.call_each_case))
+    _call_each = iterating(tuple[int, CallResult], AsyncCalls.call_each)
+
+    def call_each(
+        self: Any,
+        items: Iterable[Item],
+        *,
+        return_exceptions: bool = False,
+        concurrency: int = CONCURRENCY,
+        **options: Unpack[CallOptions],
+    ) -> Generator[tuple[int, CallResult], None, None]:
+        """See `AsyncClient.call_each`."""
+        _check_batch(items, concurrency)
+        source = iter(items)
+        ready = deque(itertools.islice(source, concurrency))
+
+        def feed() -> Iterator[Item]:
+            while ready:
+                yield ready.popleft()
+
+        results = self._call_each(feed(), return_exceptions=return_exceptions, concurrency=concurrency, **options)
+        with contextlib.closing(results):
+            for pair in results:
+                yield pair
+                ready.extend(itertools.islice(source, 1))

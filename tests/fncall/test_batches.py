@@ -89,3 +89,12 @@ def test_the_async_client_in_one_loop_after_another(cluster):
             return await work()
 
     assert asyncio.run(work()) == asyncio.run(last()) == "0\n1\n2\n3\n4\n5\n"
+
+
+def test_a_generator_of_items_may_itself_use_the_client(client):
+    def items():
+        return (client.call(f"print('print({number})')").stdout for number in range(3))
+
+    assert [result.stdout for result in client.call_many(items())] == ["0\n", "1\n", "2\n"]
+    assert [result.stdout for _, result in client.call_each(items(), concurrency=1)] == ["0\n", "1\n", "2\n"]
+    assert [result.stdout for result in client.call_cases("exec(input())", inputs=items())] == ["0\n", "1\n", "2\n"]

@@ -31,6 +31,7 @@ subprocess.run("echo child; echo oops >/dev/stderr", shell=True)
         "import asyncio\nasync def f(): print('x')\nasyncio.run(f())",
         "import inspect\ndef x(): pass\nprint(inspect.getsource(x)[4])",
         "def f(a: int): pass\nprint('x' if f.__annotations__['a'] is int else 'postponed')",
+        "print(open('/dev/stdin').read() + 'x')",
         "import pty, os; os.close(pty.openpty()[0]); print('x')",
         "\ufeffif True:\r\n\r\n    print('x')\r\n",
     ],
@@ -112,6 +113,7 @@ def test_limits(client):
     fill = "with open('f', 'wb', 0) as f:\n for _ in range(200): f.write(bytes(2**20))"
     large, filled, fits = client.call_many(["b'x' * 2**27", fill, "b'x' * 2**25"], memory="64MiB", fetch=["f"])
     assert large.status == "oom" and not filled.ok and fits.ok
+    assert client.call("", files={"large": bytes(2**25)}, memory="16MiB").status == "oom"
     forks = "import os, time\nfor n in range(100):\n if not os.fork(): time.sleep(60)\n print(n, flush=True)"
     result = client.call(forks, pids=8)
     assert result.stdout.split()[-1] == "6" and "BlockingIOError" in result.stderr

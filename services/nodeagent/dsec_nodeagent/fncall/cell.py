@@ -12,7 +12,7 @@ from typing import Any
 from dsec_nodeagent.container.child import Ending
 from dsec_nodeagent.fncall.roots import DIRECTORY
 from dsec_nodeagent.keeper import pipes
-from dsec_nodeagent.keeper.machine import CANNOT_RUN, TIMED_OUT, Machine, Watch
+from dsec_nodeagent.keeper.machine import CANNOT_RUN, KILLED, TIMED_OUT, Machine, Watch
 from dsec_nodeagent.keeper.output import Output
 from dsec_schemas.calls import MAX_FETCHED, MAX_INPUT
 from dsec_schemas.errors import InfrastructureError, InvalidRequest
@@ -114,11 +114,12 @@ class Cell:
 
     async def put(self, stream: bytes) -> Run:
         """Unpack a tree into the call's directory. Large files can use up the call's memory, which is its result."""
+        kills = self.container.group.oom_kills()
         run, ending = await self._process(_file_call("upload", DIRECTORY), stream, FILE_TIMEOUT, 0)
         if ending.report and ending.report.errno not in (errno.ENOSPC, errno.ENOMEM):
             raise InvalidRequest(f"cannot put the call's files in {DIRECTORY}: {ending.report.message}")
-        if ending.report:
-            run.exit.status = "oom"
+        if ending.report or self.container.group.oom_kills() > kills:  # the kernel may have picked a lane's interpreter
+            run.exit.status, run.exit.code = "oom", KILLED
         if not run.ok and run.exit.status != "oom":
             raise InfrastructureError(f"writing the call's files was cut off ({run.exit.status})")
         return run

@@ -117,7 +117,7 @@ class Lane(Cell):
     @property
     def ended(self) -> bool:
         """Whether the child, or the interpreter itself, has."""
-        return self._ending is not None or not self._interpreter or self._interpreter.ended.done()
+        return self.killed or self._ending is not None or not self._interpreter or self._interpreter.ended.done()
 
     async def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         return await self._changes.until(lambda: condition() or self.ended, timeout)

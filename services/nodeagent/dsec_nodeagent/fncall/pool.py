@@ -20,6 +20,8 @@ from dsec_schemas.fields import GIB
 COMPILER_MEMORY = 2 * GIB
 LANE_IDLE = 5.0
 """A lane that has waited this long for a call goes, unless it is the pool's last."""
+GRACE = 0.1
+"""A call that is no longer wanted has this long to end by itself, which saves its lane."""
 
 
 class Pool:
@@ -58,6 +60,7 @@ class Pool:
         await self.room.enter(self, claim)
         lane, again = None, False
         try:
+            claim.check()
             while self._idle and not lane:
                 if (lane := self._idle.pop()[1]).ended:
                     self._chore(self._destroy(lane))
@@ -78,7 +81,11 @@ class Pool:
         self._cells.add(cell)
         if self._killed:
             raise InfrastructureError("the pool has ended")
-        with claim.ending_by(cell.kill):
+        loop = asyncio.get_running_loop()
+        with (
+            contextlib.ExitStack() as held,
+            claim.ending_by(lambda: held.callback(loop.call_later(GRACE, cell.kill).cancel)),
+        ):
             yield
 
     async def _vacate(self, cell: Cell | None, again: bool = False) -> None:

@@ -16,9 +16,10 @@ class Claim:
         self._enders: set[Callable[[], object]] = set()
 
     def withdraw(self) -> None:
-        self.withdrawn = True
-        for end in list(self._enders):
-            end()
+        if not self.withdrawn:
+            self.withdrawn = True
+            for end in list(self._enders):
+                end()
 
     def check(self) -> None:
         if self.withdrawn:
