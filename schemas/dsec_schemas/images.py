@@ -15,6 +15,9 @@ from dsec_schemas.wire import Message, Model
 MAX_LAYERS = 480
 """In one sandbox. overlayfs stacks 500."""
 
+CLAIM_SILENCE = 10
+"""Seconds after which a claim that was not renewed is free again."""
+
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Reference = Annotated[Text, Field(min_length=1, max_length=512)]
 """What a user calls an image: `name`, `name:tag`, `name@digest` or a source such as `docker://...`."""
@@ -53,6 +56,8 @@ class ImageConfig(Model):
     workdir: str | None = None
     entrypoint: list[str] = []
     cmd: list[str] = []
+    shell: list[str] = []
+    """What a Dockerfile's SHELL set. Only builds use it."""
 
 
 class Root(Model):
@@ -140,6 +145,30 @@ class FindLayer(Message):
     source: SourceDigest
 
 
+class Step(Message):
+    """On `images(project, "step")`: the layer that a build step made. Answered by `Converted`."""
+
+    holder: Name
+    key: Digest
+    layer: Digest | None = None
+    """Remember this one, for as long as it exists. Without it, the step is looked up."""
+
+
+class Claim(Message):
+    """On `images(project, "claim")`: be the only one to import an image or a layer. Answered by `Granted`.
+
+    Sending it again renews it. A create request for a claimed name waits for the image.
+    """
+
+    holder: Name
+    name: Reference
+    release: bool = False
+
+
+class Granted(Message):
+    granted: bool
+
+
 class Converted(Message):
     layer: LayerInfo | None = None
 
@@ -151,6 +180,8 @@ class Worker(Message):
     """
 
     node: Name
+    machine: str
+    """Its processor, as `uname -m` gives it."""
 
 
 class Conversion(Model):

@@ -1,8 +1,11 @@
 """Single layers, and images made of them: what `images.add` and every other importer are built on."""
 
 import asyncio
+import concurrent.futures
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Sequence
+import hashlib
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Generator, Sequence
 from typing import TypeVar
 
 from dsec.connection import Connection
@@ -12,6 +15,10 @@ from dsec_schemas.fields import new_id
 from dsec_schemas.images import Conversion, ImageConfig, ImageInfo, LayerInfo, Progress, Transfer
 
 M = TypeVar("M", bound=wire.Model)
+T = TypeVar("T")
+
+_ATTEMPTS = 3
+_EMPTY_TAR = bytes(1024)
 
 
 class TransferLost(InfrastructureError):
@@ -73,6 +80,29 @@ class Layers:
                 pass
             return layer
 
+    async def convert(
+        self, holder: str, read: Callable[[], AsyncGenerator[bytes, None]], conversion: Conversion
+    ) -> LayerInfo:
+        """Like `upload`, for a tar that can be read again if the node restarts."""
+
+        async def attempt() -> LayerInfo:
+            async with contextlib.aclosing(read()) as tar:
+                return await self.upload(holder, tar, conversion)
+
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(TransferLost):
+                return await attempt()
+        return await attempt()
+
+    async def empty(self, holder: str) -> str:
+        """The layer of an image that has no files."""
+
+        async def tar() -> AsyncGenerator[bytes, None]:
+            yield _EMPTY_TAR
+
+        source = f"sha256:{hashlib.sha256(_EMPTY_TAR).hexdigest()}"
+        return (await self.find(holder, source) or await self.convert(holder, tar, Conversion(source=source))).digest
+
     async def download(self, layer: str) -> AsyncGenerator[bytes, None]:
         """The layer as an uncompressed OCI tar, with whiteouts."""
         async with self.job() as job:
@@ -89,6 +119,26 @@ class Layers:
         return await self.ask("put", request, ImageInfo)
 
 
+def check_name(name: str) -> None:
+    """So that a bad name fails before the work."""
+    wire.build(images.PutImage, holder="none", name=name, layers=["0" * 64])
+
+
+def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    """For calls that may wait on a network. Unlike a pool's thread, this one never holds up the program's exit."""
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    outcome = concurrent.futures.Future[T]()
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
 async def read_ahead(pieces: Generator[bytes, None, None]) -> AsyncGenerator[bytes, None]:
     """Run a blocking generator in a thread, one piece ahead of its consumer."""
 
@@ -96,11 +146,10 @@ async def read_ahead(pieces: Generator[bytes, None, None]) -> AsyncGenerator[byt
         last.exception()
         pieces.close()
 
-    loop = asyncio.get_running_loop()
-    coming = loop.run_in_executor(None, next, pieces, None)
+    coming = in_thread(lambda: next(pieces, None))
     try:
         while (piece := await asyncio.shield(coming)) is not None:
-            coming = loop.run_in_executor(None, next, pieces, None)
+            coming = in_thread(lambda: next(pieces, None))
             yield piece
     finally:
         coming.add_done_callback(close)

@@ -7,47 +7,64 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from pathlib import Path
+from typing import IO, Any
 
 from dsec import image_git, image_pack
 from dsec.blocking import Blocking, blocking
 from dsec.connection import Connection
-from dsec.image_layers import Layers, TransferLost, read_ahead
+from dsec.image_layers import Layers, check_name, read_ahead
+from dsec.sources import OnProgress
+from dsec.sources.first_use import FirstUse
 from dsec_schemas import images, wire
-from dsec_schemas.errors import FileNotFound, InvalidRequest, PermissionDenied
+from dsec_schemas.errors import Error, FileNotFound, InvalidRequest, PermissionDenied
 from dsec_schemas.fields import new_id
 from dsec_schemas.images import Conversion, ImageConfig, ImageInfo, LayerInfo
 
-OnProgress = Callable[[int, int | None], object]
-"""Called with the bytes done, and the total if it is known."""
 Owner = int | str | tuple[int, int]
-
-_ATTEMPTS = 3
 
 
 class AsyncImages:
-    def __init__(self, connection: Connection) -> None:
+    """Docker's formats and builds load their libraries when they are first used."""
+
+    def __init__(self, connection: Connection, create: Callable[..., Awaitable[Any]]) -> None:
         self.layers = Layers(connection)
+        self.first_use = FirstUse(self.layers)
+        self._create = create
 
     async def add(
         self,
         source: str | os.PathLike[str],
-        name: str,
+        name: str | None = None,
         *,
         at: str | os.PathLike[str] | None = None,
         owner: Owner | None = None,
         commit: str | None = None,
+        platform: str | None = None,
         progress: OnProgress | None = None,
     ) -> ImageInfo:
-        """Make an image of one layer from a directory or a tar file, and point the tag `name` at it.
+        """Make an image from `source`, and point the tag `name` at it.
 
+        A source that starts with `docker://`, `docker-daemon:`, `docker-archive:` or `oci:` is a whole image, for
+        the cluster's `platform` unless another is given, and by default its own name.
+
+        A directory or a tar file becomes one layer.
         The files appear under `at`, by default the root. A directory's files belong to root and a tar's keep
         their owners, unless `owner` gives ids: `1000`, `"1000:100"` or `(1000, 100)`. With `commit`, the source
         is a git repository, packed as it was at that commit and without any later history.
         """
+        if isinstance(source, str) and source.startswith(images.SOURCES):
+            if (at, owner, commit) != (None, None, None):
+                raise InvalidRequest("at, owner and commit are for a directory or a tar file, not for a whole image")
+            from dsec.sources.importer import import_image
+
+            info = await import_image(self.layers, source, source if name is None else name, platform, progress)
+            return _noted(info)
+        if name is None or platform:
+            raise InvalidRequest("a directory or a tar file needs a name, and has no platform")
         holder, path = new_id(), Path(source).expanduser()
-        wire.build(images.PutImage, holder=holder, name=name, layers=["0" * 64])  # a bad name fails before the work
+        check_name(name)
         at = "/" if at is None else os.fspath(at)
         try:
             if not os.fspath(source):
@@ -64,9 +81,68 @@ class AsyncImages:
             kinds = {FileNotFoundError: FileNotFound, PermissionError: PermissionDenied}
             cause = f"cannot read {error.filename or path}: {error.strerror or error}"
             raise kinds.get(type(error), InvalidRequest)(cause) from None
-        for note in layer.notes:
-            warnings.warn(f"{name}: {note}", stacklevel=2)
-        return await self.layers.put(holder, name, [layer.digest], ImageConfig())
+        return _noted(await self.layers.put(holder, name, [layer.digest], ImageConfig()), layer.notes)
+
+    async def add_many(
+        self,
+        sources: Iterable[str | tuple[str, str]],
+        *,
+        parallel: int = 4,
+        refresh: bool = False,
+        platform: str | None = None,
+        return_exceptions: bool = False,
+        progress: OnProgress | None = None,
+        on_done: Callable[[ImageInfo | Error], object] | None = None,
+    ) -> builtins.list[Any]:
+        """Import whole images, each given as a source or as (source, name). The results are in the same order.
+
+        A second call resumes the first. It reads only the layers that are missing, and does not even ask the
+        registry about a `docker://` source that is here under its own name, unless `refresh` is set.
+        """
+        from dsec.sources.batch import Batch
+
+        batch = Batch(self.first_use, self.layers, refresh, platform, return_exceptions, progress, on_done)
+        return [_noted(item) if isinstance(item, ImageInfo) else item for item in await batch.run(sources, parallel)]
+
+    async def export(
+        self, name: str, target: str | os.PathLike[str] | IO[bytes], *, progress: OnProgress | None = None
+    ) -> None:
+        """Give an image to Docker. `target` is a file, `docker-archive:PATH[:NAME]` or `docker-daemon:[NAME]`."""
+        from dsec.sources.export import export_image
+
+        place = os.path.abspath(target) if isinstance(target, os.PathLike) else target
+        image = await self.first_use.existing(name) or await self.get(name)
+        await export_image(self.layers, image, place, progress or (lambda done, total: None))
+
+    async def build(
+        self,
+        context: str | os.PathLike[str],
+        name: str,
+        *,
+        dockerfile: str | os.PathLike[str] | None = None,
+        args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        cache: bool = True,
+        cpu: float | None = None,
+        memory: int | str | None = None,
+        disk: int | str | None = None,
+        timeout: float = 3600,
+        on_output: Callable[[str], object] | None = None,
+    ) -> ImageInfo:
+        """Run a Dockerfile, by default the one in the directory `context`, and tag the result as `name`.
+
+        `args` are values for its ARGs, and `target` is the stage to stop at. The limits hold for each step.
+        A RUN that fails raises `InvalidRequest`, with the end of its output.
+        """
+        from dsec.building.builder import build_image
+        from dsec.building.workshop import Workshop
+
+        check_name(name)
+        limits = {"cpu": cpu, "memory": memory, "disk": disk}
+        shop = Workshop(self.layers, self.first_use, self._create, limits, cache, timeout, on_output)
+        return await build_image(
+            shop, Path(context), Path(dockerfile) if dockerfile else None, args or {}, target, name
+        )
 
     async def list(self) -> builtins.list[ImageInfo]:
         """One entry for each tag, in order of name."""
@@ -104,7 +180,7 @@ class AsyncImages:
         if progress and path.is_dir():
             total = await asyncio.to_thread(image_pack.directory_size, path)
 
-        async def pieces() -> AsyncIterator[bytes]:
+        async def pieces() -> AsyncGenerator[bytes, None]:
             done = 0
             pack = image_pack.directory_pieces if path.is_dir() else image_pack.file_pieces
             async with contextlib.aclosing(read_ahead(pack(path))) as source:
@@ -114,9 +190,8 @@ class AsyncImages:
                     if progress:
                         progress(done if total is None else min(done, total), total)
 
-        for _ in range(_ATTEMPTS - 1 if path.is_file() or path.is_dir() else 0):  # a pipe can be read once
-            with contextlib.suppress(TransferLost):
-                return await self.layers.upload(holder, pieces(), conversion)
+        if path.is_file() or path.is_dir():  # a pipe can be read once
+            return await self.layers.convert(holder, pieces, conversion)
         return await self.layers.upload(holder, pieces(), conversion)
 
     async def _chore(self, verb: str, image: str | None, progress: OnProgress | None) -> int:
@@ -130,6 +205,12 @@ class AsyncImages:
                     return state.bytes
 
 
+def _noted(image: ImageInfo, notes: Iterable[str] | None = None) -> ImageInfo:
+    for note in image.notes if notes is None else notes:
+        warnings.warn(f"{image.name}: {note}", stacklevel=3)
+    return image
+
+
 def _ids(owner: Owner | None) -> tuple[int, int] | None:
     if isinstance(owner, str):
         if not (match := re.fullmatch(r"(\d{1,10})(?::(\d{1,10}))?", "0" if owner == "root" else owner.strip())):
@@ -140,6 +221,9 @@ def _ids(owner: Owner | None) -> tuple[int, int] | None:
 
 class Images(Blocking[AsyncImages]):
     add = blocking(AsyncImages.add)
+    add_many = blocking(AsyncImages.add_many)
+    export = blocking(AsyncImages.export)
+    build = blocking(AsyncImages.build)
     list = blocking(AsyncImages.list)
     get = blocking(AsyncImages.get)
     tag = blocking(AsyncImages.tag)

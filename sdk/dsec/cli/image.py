@@ -1,36 +1,19 @@
 """`dsec image`."""
 
-import contextlib
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from typing import Any
 
 import click
 
 import dsec
-from dsec.cli.output import json_option, print_json, print_table, printable
-from dsec.cli.progress import Bar
+from dsec.cli.image_sources import PLATFORM, build, byte_progress, export, import_
+from dsec.cli.output import json_option, print_json, print_table
 
 
-@click.group()
+@click.group(commands=[build, export, import_])
 def image() -> None:
     """Add and manage images. Any image can be a base, or a layer on top of one."""
-
-
-@contextlib.contextmanager
-def byte_progress(title: str) -> Iterator[Callable[[int, int | None], None]]:
-    """A `progress=` argument that draws a bar. The bar is made once the total is known."""
-    with contextlib.ExitStack() as stack:
-        bars: dict[int | None, Bar] = {}
-
-        def show(done: int, total: int | None) -> None:
-            if total not in bars:
-                stack.close()
-                bars.clear()
-                bars[total] = stack.enter_context(Bar(printable(title), total, of_bytes=True))
-            bars[total].done(done)
-
-        yield show
 
 
 def _size(count: float) -> str:
@@ -43,15 +26,20 @@ def _size(count: float) -> str:
 
 @image.command()
 @click.argument("source")
-@click.argument("name")
+@click.argument("name", required=False)
 @click.option("--at", metavar="PATH", help="Where the files appear in a sandbox.  [default: /]")
 @click.option("--owner", metavar="UID[:GID]", help="The owner of every file.")
 @click.option("--commit", metavar="REVISION", help="Pack a git repository as it was then, with no later history.")
-def add(source: str, name: str, at: str | None, owner: str | None, commit: str | None) -> None:
-    """Add a directory or a tar file as the image NAME, and print its digest."""
-    with dsec.Client() as client, byte_progress(f"Adding {name}") as progress, warnings.catch_warnings():
+@PLATFORM
+def add(source: str, name: str | None, **options: Any) -> None:
+    """Add SOURCE as the image NAME, and print its digest.
+
+    SOURCE is a directory, a tar file, docker://IMAGE, docker-daemon:IMAGE, docker-archive:PATH or oci:PATH.
+    The last four are their own NAME by default.
+    """
+    with dsec.Client() as client, byte_progress(f"Adding {name or source}") as progress, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # the notes are printed below
-        added = client.images.add(source, name, at=at, owner=owner, commit=commit, progress=progress)
+        added = client.images.add(source, name, progress=progress, **options)
     for note in added.notes:
         click.echo(f"dsec: {note}", err=True)
     click.echo(f"{added.name}@{added.digest}")

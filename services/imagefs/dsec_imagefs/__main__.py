@@ -54,7 +54,7 @@ async def imagefs(_: Settings) -> AsyncIterator[None]:
     first_use = FirstUse(settings.node, log, library)
     resolver = Resolver(log, fetcher, library, first_use)
     chores = Chores(bus, log, remote, fetcher, resolver)
-    await Api(settings.node, log, fetcher, library, resolver, mounts, chores).listen(bus)
+    await Api(settings.node, log, fetcher, library, resolver, mounts, chores, first_use).listen(bus)
     service.background(janitor.tidy(bus, log, mounts), vital=True)
     await bus.flush()
     try:

@@ -1,6 +1,7 @@
 """The requests that imagefs answers. The project always comes from the subject."""
 
 import functools
+import platform
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from dsec_common.service import background
 from dsec_imagefs import events
 from dsec_imagefs.chores import Chores, Fetch, Running
 from dsec_imagefs.fetcher import Fetcher
+from dsec_imagefs.first_use import FirstUse
 from dsec_imagefs.library import Library
 from dsec_imagefs.log import Log
 from dsec_imagefs.mounts import Mounts
@@ -34,6 +36,7 @@ class Api:
     resolver: Resolver
     mounts: Mounts
     chores: Chores
+    first_use: FirstUse
     sessions: Sessions = field(default_factory=Sessions)
 
     async def listen(self, bus: Client) -> None:
@@ -50,6 +53,8 @@ class Api:
             "remove": self.remove,
             "put": self.put,
             "find": self.find,
+            "step": self.step,
+            "claim": self.claim,
             "worker": self.worker,
         }
         this_node: dict[str, Handler] = {
@@ -115,8 +120,14 @@ class Api:
         request = wire.decode(images.FindLayer, payload)
         return images.Converted(layer=await self.library.find(project, request.holder, request.source))
 
+    async def step(self, project: str, payload: bytes) -> Reply:
+        return images.Converted(layer=await self.library.step(project, wire.decode(images.Step, payload)))
+
+    async def claim(self, project: str, payload: bytes) -> Reply:
+        return images.Granted(granted=await self.first_use.claim(project, wire.decode(images.Claim, payload)))
+
     async def worker(self, project: str, payload: bytes) -> Reply:
-        return images.Worker(node=self.node)
+        return images.Worker(node=self.node, machine=platform.machine())
 
     async def begin(self, project: str, payload: bytes) -> Reply:
         request = wire.decode(images.BeginUpload, payload)

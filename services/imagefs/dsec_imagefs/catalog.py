@@ -16,13 +16,12 @@ from typing import NamedTuple
 from dsec_imagefs import events
 from dsec_imagefs.events import Layer
 from dsec_schemas.errors import InfrastructureError, NotFound
-from dsec_schemas.images import SOURCES, ImageConfig, ImageInfo, full_tag
+from dsec_schemas.images import CLAIM_SILENCE, SOURCES, ImageConfig, ImageInfo, full_tag
 from dsec_schemas.subjects import SYSTEM
 from dsec_schemas.wire import Problem
 
 IMPORT_HOLD = 6 * 3600
 WRITER_SILENCE = 600
-CLAIM_SILENCE = 30
 PROFILED_RUNS = 3
 _REMEMBERED = 20_000
 
@@ -75,6 +74,10 @@ class Project:
     claims: dict[str, events.Claimed] = field(default_factory=dict)
     failures: dict[str, events.Released] = field(default_factory=dict)
 
+    def claimant(self, name: str, now: float) -> str | None:
+        claim = self.claims.get(name)
+        return claim.node if claim and now <= claim.at + CLAIM_SILENCE else None
+
     def unneeded(self, now: float) -> set[str]:
         tagged = (layer for image in self.tags.values() for layer in image.layers)
         held = (layer for hold in self.holds.values() if hold.until > now for layer in hold.layers)
@@ -120,6 +123,8 @@ class Catalog:
         name = _name(reference.partition("@")[0])
         others = sorted(tag for tag in self.projects[project].tags if _name(tag) == name)
         hint = f"there is {', '.join(others[:5])}" if others else "`dsec image ls` lists what there is"
+        if reference.startswith(SOURCES):
+            hint = "a client imports it, with `dsec image import` or `images.add`"
         return NotFound(f"no image {reference!r}; {hint}")
 
     def info(self, name: str, image: Image) -> ImageInfo:
@@ -175,6 +180,8 @@ class Catalog:
             case events.Held():
                 self._require(name, event.layers)
                 self._hold(project, event.holder, event.layers, now.at + event.seconds, now)
+                if event.source:
+                    project.sources[event.source] = event.layers[0]
             case events.Tagged():
                 self._require(name, event.layers)
                 self._tag(project, event, now)

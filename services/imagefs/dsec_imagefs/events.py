@@ -64,6 +64,8 @@ class Held(Event):
     holder: str
     layers: list[str]
     seconds: float
+    source: str | None = None
+    """From now on, the first layer is found by this."""
 
 
 class Tagged(Event):

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from dsec_common.service import background
 from dsec_imagefs import events, python_image
-from dsec_imagefs.catalog import CLAIM_SILENCE
 from dsec_imagefs.library import Library
 from dsec_imagefs.log import Log
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.fields import new_id
-from dsec_schemas.images import Conversion, full_tag
+from dsec_schemas.images import CLAIM_SILENCE, Claim, Conversion, full_tag
 from dsec_schemas.subjects import SYSTEM
 from dsec_schemas.wire import Problem
 
@@ -50,16 +49,21 @@ class FirstUse:
     def __init__(self, node: str, log: Log, library: Library) -> None:
         self._node, self._log, self._library = node, log, library
         self._making: dict[tuple[str, str], asyncio.Task[None]] = {}
-        self.importers: dict[str, Importer] = {}
-        """By the start of the references that each one handles, such as "docker://"."""
 
     def recipe(self, project: str, reference: str) -> Recipe | None:
         if full_tag(reference) == python_image.NAME:
             return Recipe(SYSTEM, python_image.NAME, _python)
-        for prefix, importer in self.importers.items():
-            if reference.startswith(prefix):
-                return Recipe(project, reference, importer)
         return None
+
+    async def claim(self, project: str, request: Claim) -> bool:
+        """Clients import from registries themselves, with their own credentials and network, and take turns here."""
+        state, client = (await self._log.current()).projects[project], f"client {request.holder}"
+        claimant = state.claimant(request.name, time.time())
+        if request.release and claimant == client:
+            await self._log.append(project, events.Released(name=request.name))
+        elif not request.release and claimant in (None, client):
+            await self._log.append(project, events.Claimed(name=request.name, node=client))
+        return state.claimant(request.name, time.time()) == client
 
     async def advance(self, recipe: Recipe, patience: float) -> None:
         """See that someone is making the image, and wait a little for it. Raises what made it fail."""
@@ -68,8 +72,7 @@ class FirstUse:
         failure = project.failures.get(recipe.name)
         if failure and failure.problem and time.time() < failure.at + _FAILURE_STANDS:
             raise failure.problem.exception()
-        claim = project.claims.get(recipe.name)
-        free = not claim or claim.node == self._node or time.time() > claim.at + CLAIM_SILENCE
+        free = project.claimant(recipe.name, time.time()) in (None, self._node)
         if free and key not in self._making:
             self._making[key] = background(self._make(recipe))
             self._making[key].add_done_callback(lambda _: self._making.pop(key))

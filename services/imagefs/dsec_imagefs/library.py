@@ -25,7 +25,7 @@ from dsec_imagefs.remote import Remote
 from dsec_imagefs.settings import ImageSettings
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound
 from dsec_schemas.fields import new_id
-from dsec_schemas.images import MAX_LAYERS, Conversion, ImageConfig, ImageInfo, LayerInfo, full_tag
+from dsec_schemas.images import MAX_LAYERS, Conversion, ImageConfig, ImageInfo, LayerInfo, Step, full_tag
 from dsec_schemas.owners import inside_id
 from dsec_schemas.subjects import SYSTEM
 
@@ -45,8 +45,19 @@ class Library:
 
     async def find(self, project: str, holder: str, source: str) -> LayerInfo | None:
         """The layer that this project made of the tar with this digest, if it has one."""
+        return await self._find(project, holder, _source_key(Conversion(source=source)) or "")
+
+    async def step(self, project: str, request: Step) -> LayerInfo | None:
+        """The build cache. An entry lasts as long as its layer."""
+        key = f"step {request.key}"
+        if request.layer:
+            held = events.Held(holder=request.holder, layers=[request.layer], seconds=IMPORT_HOLD, source=key)
+            await self._log.append(project, held)
+        return await self._find(project, request.holder, key)
+
+    async def _find(self, project: str, holder: str, key: str) -> LayerInfo | None:
         catalog = await self._log.current()
-        layer = catalog.sound(catalog.projects[project].sources.get(_source_key(Conversion(source=source)) or ""))
+        layer = catalog.sound(catalog.projects[project].sources.get(key))
         if not layer:
             return None
         try:

@@ -37,10 +37,10 @@ rm -f etc/resolv.conf etc/hostname; touch etc/resolv.conf etc/hostname
 """
 
 
-def tar() -> Path:
-    """The image's files, built now if this user has never built them. Blocks."""
-    recipe = hashlib.sha256(f"{_SUITE} {_PACKAGES} {_TIDY}".encode()).hexdigest()[:12]
-    path = _cache_dir() / f"python-{platform.machine()}-{recipe}.tar"
+def tar(name: str = "python", packages: str = _PACKAGES) -> Path:
+    """The files of Debian with these packages, built now if this user has never built them. Blocks."""
+    recipe = hashlib.sha256(f"{_SUITE} {packages} {_TIDY}".encode()).hexdigest()[:12]
+    path = _cache_dir() / f"{name}-{platform.machine()}-{recipe}.tar"
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
@@ -48,7 +48,7 @@ def tar() -> Path:
             shutil.rmtree(scratch, ignore_errors=True)  # of a build that was killed
             try:
                 scratch.mkdir(0o700)
-                _bootstrap(scratch / "python.tar", scratch, lock.fileno())
+                _bootstrap(scratch / "python.tar", packages, scratch, lock.fileno())
                 with open(scratch / "python.tar", "rb") as written:
                     os.fsync(written.fileno())
                 (scratch / "python.tar").replace(path)
@@ -65,13 +65,13 @@ def _cache_dir() -> Path:
     return base / "dsec"
 
 
-def _bootstrap(target: Path, scratch: Path, lock: int) -> None:
+def _bootstrap(target: Path, packages: str, scratch: Path, lock: int) -> None:
     """The build holds `lock` too, in case it outlives this process."""
     options = scratch / "apt.conf"
     options.write_text(_host_apt_options())
     # In namespaces of its own, so that its mounts and processes end with it.
     command = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "mmdebstrap"]
-    command += ["--mode=root", "--variant=apt", f"--include={_PACKAGES}", f"--aptopt={options}"]
+    command += ["--mode=root", "--variant=apt", f"--include={packages}", f"--aptopt={options}"]
     command += [f"--customize-hook={_TIDY}", _SUITE, str(target), *_host_mirror()]
     env = {name: value for name, value in os.environ.items() if name.lower().endswith("_proxy")}
     _run(command, env | {"TMPDIR": str(scratch)}, lock)

@@ -76,7 +76,10 @@ class Resolver:
         for reference in references:
             image, recipe = catalog.lookup(project, reference), self._first_use.recipe(project, reference)
             if image is None and recipe is None:
-                raise catalog.missing(project, reference)
+                if not catalog.projects[project].claimant(reference, time.time()):
+                    raise catalog.missing(project, reference)
+                await asyncio.sleep(0.1)  # a client is importing it
+                return reference
             if image is None and recipe:
                 recipes.append(recipe)
             elif image and recipe and recipe.project == SYSTEM and not all(map(catalog.sound, image.layers)):

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from obstore.store import S3Store
@@ -16,17 +17,17 @@ _ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
 
-def find_weed():
+def find_weed() -> str | None:
     """The program, or None if there is no way to get it."""
     installed = Path.home() / ".cache/dsec/seaweedfs/bin/weed"
     if not (shutil.which("weed") or installed.exists()) and shutil.which("micromamba"):
-        create = ["micromamba", "create", "-qy", "-p", installed.parents[1], "-c", "conda-forge", "seaweedfs"]
+        create = ["micromamba", "create", "-qy", "-p", str(installed.parents[1]), "-c", "conda-forge", "seaweedfs"]
         subprocess.run(create, check=True)
     return shutil.which("weed") or shutil.which(installed)
 
 
 @contextlib.contextmanager
-def running(weed, directory):
+def running(weed: str, directory: Path, bind: str = "127.0.0.1") -> Iterator[str]:
     """Yields the URL of a store in a new bucket. It takes `KEYS`."""
     with contextlib.ExitStack() as stack:
         ports = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _PORTS}
@@ -34,7 +35,7 @@ def running(weed, directory):
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
     (directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
     command = [weed, "server", "-s3", f"-dir={directory}", f"-s3.config={directory}/s3.json", "-ip=127.0.0.1"]
-    command += ["-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0", "-volume.max=1"]
+    command += [f"-ip.bind={bind}", "-master.telemetry=false", "-s3.port.iceberg=0", "-volume.max=1"]
     command += ["-master.volumeSizeLimitMB=8192", *(f"-{name}={port}" for name, port in ports.items())]
     command += [f"-filer.localSocket={directory}/filer.sock", f"-s3.localSocket={directory}/s3.sock"]
     with (

@@ -1,0 +1,94 @@
+"""Quotes, escapes and variables in a Dockerfile's words. The parser leaves them in."""
+
+import fnmatch
+import re
+from collections.abc import Mapping
+
+from dsec_schemas.errors import InvalidRequest
+
+MAX_LENGTH, _MAX_NESTING = 2**20, 32
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9]+")
+_OPERATOR = re.compile(r":?[-+?]|##?|%%?|\}")
+
+
+def expand(word: str, variables: Mapping[str, str], escape: str = "\\", *, quotes: bool = True) -> str:
+    """Without `quotes`, as in a heredoc, they are ordinary characters."""
+    return _Reader(word, variables, escape, quotes).until("", quoted=not quotes)
+
+
+class _Reader:
+    def __init__(self, word: str, variables: Mapping[str, str], escape: str, quotes: bool) -> None:
+        self._word, self._variables, self._escape, self._quotes = word, variables, escape, quotes
+        self._at = self._depth = 0
+
+    def until(self, end: str, *, quoted: bool) -> str:
+        self._depth += 1
+        if self._depth > _MAX_NESTING:
+            raise InvalidRequest(f"variables nest more than {_MAX_NESTING} deep")
+        parts, length = [], 0
+        while (letter := self._take()) != end:
+            if not letter:
+                raise InvalidRequest(f"{self._word[:200]} lacks a closing {end}")
+            parts.append(self._part(letter, quoted))
+            if (length := length + len(parts[-1])) > MAX_LENGTH:
+                raise InvalidRequest(f"{self._word[:200]} expands to more than {MAX_LENGTH:,} characters")
+        self._depth -= 1
+        return "".join(parts)
+
+    def _take(self) -> str:
+        self._at += 1
+        return self._word[self._at - 1 : self._at]
+
+    def _match(self, pattern: re.Pattern[str]) -> str:
+        found = pattern.match(self._word, self._at)
+        self._at = found.end() if found else self._at
+        return found[0] if found else ""
+
+    def _part(self, letter: str, quoted: bool) -> str:
+        following = self._word[self._at : self._at + 1]
+        if letter == "$":
+            return self._variable()
+        if letter == self._escape:
+            special = following in ("$", self._escape) or (following == '"' and self._quotes)
+            return self._take() if following and (special or not quoted) else letter * quoted
+        if letter == '"' and not quoted:
+            return self.until('"', quoted=True)
+        if letter == "'" and not quoted:
+            start, self._at = self._at, self._word.find("'", self._at) + 1
+            if not self._at:
+                raise InvalidRequest(f"{self._word[:200]} lacks a closing '")
+            return self._word[start : self._at - 1]
+        return letter
+
+    def _variable(self) -> str:
+        if not self._word.startswith("{", self._at):
+            return self._variables.get(name, "") if (name := self._match(_NAME)) else "$"
+        self._take()
+        name, operator = self._match(_NAME), self._match(_OPERATOR)
+        if not (name and operator):
+            raise InvalidRequest(f"this form of ${{...}} is not supported: {self._word[:200]}")
+        value = self._variables.get(name, "")
+        if operator == "}":
+            return value
+        other = self.until("}", quoted=not self._quotes)
+        is_set = bool(value) if operator.startswith(":") else name in self._variables
+        match operator[-1]:
+            case "-":
+                return value if is_set else other
+            case "+":
+                return other if is_set else ""
+            case "?" if not is_set:
+                raise InvalidRequest(f"{name}: {other or 'it must be set'}")
+            case "#" | "%":
+                return _trim(value, other, operator)
+        return value
+
+
+def _trim(value: str, pattern: str, operator: str) -> str:
+    lengths = range(len(value) + 1)
+    for length in reversed(lengths) if len(operator) == 2 else lengths:
+        cut = length if "#" in operator else len(value) - length
+        gone, kept = (value[:cut], value[cut:]) if "#" in operator else (value[cut:], value[:cut])
+        if fnmatch.fnmatchcase(gone, pattern):
+            return kept
+    return value
