@@ -13,7 +13,7 @@ import pytest
 from dsec_cluster.supervisor import back_off
 from tests.waiting import eventually
 
-SERVICES = ["nats", "lifecycle", "placement", "imagefs", "nodeagent"]
+SERVICES = ["nats", "lifecycle", "placement", "rollouts", "imagefs", "nodeagent"]
 
 
 def processes(status):
