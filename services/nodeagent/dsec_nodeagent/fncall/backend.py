@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import traceback
 from collections.abc import Callable
 
 from pydantic import PositiveInt
@@ -14,7 +15,7 @@ from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_schemas import wire
 from dsec_schemas.calls import MAX_INPUT, Program, take_frame
-from dsec_schemas.errors import InvalidRequest
+from dsec_schemas.errors import Error, InvalidRequest
 from dsec_schemas.events import Assigned
 from dsec_schemas.operations import Call, Exit
 
@@ -46,7 +47,11 @@ class PoolRunner:
             if op.action.size > wire.CHUNK:  # it waits at its client, not in this process's memory
                 await self._large_inputs.enter(self._pool, claim)
                 stack.callback(self._large_inputs.leave)
-            await Job(self._pool, op, claim, *await _receive(op, op.action.size, claim)).carry_out()
+            try:
+                await Job(self._pool, op, claim, *await _receive(op, op.action.size, claim)).carry_out()
+            except Error as error:
+                traceback.clear_frames(error.__traceback__)  # the operation keeps its error, which would keep the input
+                raise
         return op.done()
 
     async def close_shell(self, name: str) -> None:
