@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.vm import drives, template, workshop
-from dsec_nodeagent.vm.hardware import BaseFile, DiskFile, Files, Shape
+from dsec_nodeagent.vm.hardware import DiskFile, Files, Shape
 from dsec_nodeagent.vm.machine import Machine
 from dsec_nodeagent.vm.own_disk import DiskRunner
 from dsec_nodeagent.vm.remote import Crashed
@@ -78,12 +78,14 @@ class MicroVms:
 
     async def _start(self, machine: Machine, origin: Saved | None) -> None:
         if origin:
-            await machine.start(state=origin.state)
+            machine.keep_template(origin.dump)
+            await machine.start(dump=origin.dump)
         elif machine.files.own_disk:
             await machine.start()
         elif self._workshop.settings.templates:
             async with self._workshop.template(machine.shape) as saved:
-                await machine.start(base=BaseFile(saved.base), state=saved.state)
+                machine.keep_template(saved)
+                await machine.start(dump=saved)
         else:
             await machine.start(boot=self._workshop.boot)
             await template.await_boot(machine)

@@ -41,7 +41,8 @@ def overlaid(closing: contextlib.ExitStack, directory: Path, chain: Sequence[Dis
     return [*chain, DiskFile(fd, "qcow2", size)]
 
 
-def _extents(fd: int) -> Iterator[tuple[int, int]]:
+def extents(fd: int) -> Iterator[tuple[int, int]]:
+    """Where a sparse file's data starts and ends."""
     end = 0
     while True:
         try:
@@ -57,7 +58,7 @@ def frozen(closing: contextlib.ExitStack, directory: Path, chain: Sequence[DiskF
     """The disk as it is now, for good. Only its top file is copied, and by reference where the host can."""
     *below, top = chain
     copy = scratch(closing, directory, os.fstat(top.fd).st_size)
-    for start, end in _extents(top.fd):
+    for start, end in extents(top.fd):
         while start < end and (done := os.copy_file_range(top.fd, copy, end - start, start, start)):
             start += done
     os.fchmod(copy, 0o444)
@@ -75,7 +76,7 @@ def of_image(closing: contextlib.ExitStack, layers: Sequence[Path]) -> list[Disk
         return []
     if len(holders) < len(layers):
         raise InvalidRequest("a VM that boots its own disk takes no layers; upload the files instead")
-    chain = []
+    chain: list[DiskFile] = []
     for holder in holders:
         for path in sorted(holder.iterdir()) if stat.S_ISDIR(holder.lstat().st_mode) else [holder]:
             info = path.lstat()

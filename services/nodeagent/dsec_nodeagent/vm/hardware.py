@@ -3,14 +3,14 @@
 Both kinds are the `pc` machine, because virtio-pmem needs PCI and memory devices, which `microvm` lacks.
 
 A guest that runs an image has two parts of memory. It boots in the *base*, which a template's copies share
-copy-on-write. The sandbox runs in the *rest*, a DIMM that is empty in the template. That is private memory, so
+copy-on-write. The sandbox runs in the *rest*, DIMMs that are empty in the template. That is private memory, so
 the balloon can hand its free pages back, which QEMU cannot do for a mapped file.
 """
 
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ QEMU_MEMORY = 384 * MIB
 MAX_FILES = 120
 """The launcher passes on no more."""
 
-_FIRST_LAYER_SLOT = 12
+_FIRST_LAYER_SLOT, _MAX_PARTS = 12, 16
 _KERNEL_OPTIONS = (
     "quiet panic=-1 reboot=t no_timer_check tsc=reliable swiotlb=noforce page_reporting.page_reporting_order=6 "
     "transparent_hugepage=madvise cryptomgr.notests nowatchdog sysctl.kernel.panic_on_oops=1"
@@ -46,6 +46,12 @@ class Shape:
     base: int
     rest: int
     kvm: bool
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        """The rest is in parts, so that forks can share those that are in use and keep the others private."""
+        parts = min(self.rest // (128 * MIB), _MAX_PARTS)
+        return {"base": self.base} | {f"rest{number}": self.rest // parts for number in range(parts)}
 
     @classmethod
     def for_image(cls, limits: Limits, layer_sizes: Sequence[int], *, display: bool, kvm: bool) -> "Shape":
@@ -94,13 +100,6 @@ class Boot(NamedTuple):
     initrd: int
 
 
-class BaseFile(NamedTuple):
-    """A file that is the base memory. Only a template that is being made writes to it."""
-
-    fd: int
-    written: bool = False
-
-
 def layer_slot(index: int) -> str:
     return f"{_FIRST_LAYER_SLOT + index // 8:02x}.{index % 8}"
 
@@ -134,23 +133,25 @@ class CommandLine:
 
     def _number(self, fd: int) -> int:
         if len(self.fds) >= MAX_FILES:
-            raise InvalidRequest("a VM's layers, and two for each generation of forks, are too many to plug in")
+            raise InvalidRequest("the VM has too many layers and generations of forks to plug in")
         self.fds.append(fd)
         return len(self.fds) + 2
 
     def path(self, fd: int) -> str:
         return f"/proc/self/fd/{self._number(fd)}"
 
-    def for_image(self, files: Files, base: BaseFile | None, boot: Boot | None) -> None:
+    def memory(self, files: Mapping[str, int]) -> None:
+        """A block that has a file starts as a copy of that."""
+        for name, size in self._shape.blocks.items():
+            kind = f"file,mem-path={self.path(files[name])},share=off" if name in files else "ram"
+            self._add("-object", f"memory-backend-{kind},id={name},size={size}")
+
+    def for_image(self, files: Files, boot: Boot | None) -> None:
         """A saved guest finds the layers, which its template did not have, by scanning the bus again."""
         shape = self._shape
-        self._add("-no-reboot", "-m", f"{shape.base}B,slots=1,maxmem={shape.base + shape.rest + 256 * GIB}B")
-        kind = "ram"
-        if base:
-            kind = f"file,mem-path={self.path(base.fd)},share={'on' if base.written else 'off'}"
-        self._add("-object", f"memory-backend-{kind},id=base,size={shape.base}")
-        self._add("-object", f"memory-backend-ram,id=rest,size={shape.rest}")
-        self._device("pc-dimm,memdev=rest")
+        self._add("-no-reboot", "-m", f"{shape.base}B,slots={_MAX_PARTS},maxmem={shape.base + shape.rest + 256 * GIB}B")
+        for name in list(shape.blocks)[1:]:
+            self._device(f"pc-dimm,memdev={name}")
         self._pmem("payload", files.payload, "addr=5")
         for index, chain in enumerate(files.disks):
             self._disk(f"disk{index}", chain, f"addr=6.{index},multifunction=on", writable=True)
@@ -168,7 +169,7 @@ class CommandLine:
             self._add("-option-rom", "linuxboot_dma.bin")
 
     def for_disk(self, files: Files) -> None:
-        self._add("-m", f"{self._shape.base}B", "-object", f"memory-backend-ram,id=base,size={self._shape.base}")
+        self._add("-m", f"{self._shape.base}B")
         self._disk("disk", files.disks[0], "addr=5,bootindex=1", writable=True)
         self._disk("payload", [DiskFile(files.payload, "raw", 0)], "addr=6,serial=dsec-agent", writable=False)
         self._device("virtio-rng-pci,addr=9")

@@ -17,7 +17,6 @@ MODULES = (
     *("virtio_pci", "virtio_blk", "virtio_console", "virtio_balloon", "virtio_pmem", "nd_pmem"),
     *("crc32c_generic", "erofs", "overlay"),
 )
-_KEPT = ("drivers/virtio", "drivers/nvdimm", "drivers/block", "drivers/char", "drivers/input", "fs", "lib", "crypto")
 
 _INIT = """#!/busybox sh
 set -e
@@ -31,7 +30,7 @@ exec /busybox switch_root /root /init
 
 def fetch(package: Path | None) -> Path:
     """A directory with `vmlinuz` and `modules.tar`. Blocks."""
-    inputs = (PACKAGE, _KEPT, package and (package, package.stat().st_mtime_ns))
+    inputs = (PACKAGE, package and (package, package.stat().st_mtime_ns))
     return cache.entry("kernel", inputs, functools.partial(_unpack, package))
 
 
@@ -46,7 +45,7 @@ def _unpack(package: Path | None, target: Path) -> None:
             raise InfrastructureError(f"{package} holds no kernel; DSEC_VM_KERNEL names a linux-image-*-cloud .deb")
         shutil.copy(images[0], target / "vmlinuz")
         modules = next(root.glob("**/lib/modules/*/kernel"))
-        cache.run("tar", "-C", modules, "-cf", target / "modules.tar", *_KEPT)
+        cache.run("tar", "-C", modules, "-cf", target / "modules.tar", ".")
 
 
 def _download(scratch: Path) -> Path | None:

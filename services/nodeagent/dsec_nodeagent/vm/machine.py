@@ -18,7 +18,9 @@ from dsec_common.virtualization import KVM
 from dsec_nodeagent.container.child import Child, Ending
 from dsec_nodeagent.container.runtime import Container
 from dsec_nodeagent.keeper import pipes
-from dsec_nodeagent.vm.hardware import BaseFile, Boot, CommandLine, Files, Shape
+from dsec_nodeagent.vm.drives import owned
+from dsec_nodeagent.vm.dump import Dump
+from dsec_nodeagent.vm.hardware import Boot, CommandLine, Files, Shape
 from dsec_nodeagent.vm.qmp import Qmp, QmpError
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.fields import GIB
@@ -58,6 +60,8 @@ class Machine:
         self.on_event: Callable[[str, dict[str, Any]], None] = lambda *_: None
         self.shutdown: str | None = None
         """Why the guest has stopped itself."""
+        self.template: dict[str, int] = {}
+        """The file that its base memory started from, if any. A dump need not hold what that does."""
         self._child: Child | None = None
         self._expected = False
         self._console = bytearray()
@@ -69,19 +73,23 @@ class Machine:
             os.chown(path, jail.blank.first_id + NOBODY, -1)
         self._closing = closing.pop_all()
 
+    def keep_template(self, dump: Dump) -> None:
+        if self.shape.rest and "base" in dump.files:
+            self.template = {"base": owned(self._closing, os.dup(dump.files["base"]))}
+
     @property
     def console(self) -> str:
         """The last of what QEMU and the guest's serial port have printed."""
         return self._console.decode(errors="replace")
 
-    async def start(self, *, boot: Boot | None = None, base: BaseFile | None = None, state: int | None = None) -> None:
-        """Boot the guest, or go on from a saved `state`."""
+    async def start(self, *, boot: Boot | None = None, dump: Dump | None = None) -> None:
+        """Boot the guest, or go on from a `dump`."""
         try:
-            await self._spawn(boot, base, incoming=state is not None)
+            await self._spawn(boot, dump)
             await self.qmp.call("qmp_capabilities")
             await self.qmp.call("migrate-set-capabilities", {"capabilities": _CAPABILITIES})
-            if state is not None:
-                with open(f"/proc/self/fd/{state}", "rb") as own_offset:
+            if dump:
+                with open(f"/proc/self/fd/{dump.stream}", "rb") as own_offset:
                     await self._migrate("migrate-incoming", own_offset.fileno())
             await self.qmp.call("cont")
         except QmpError as error:
@@ -89,17 +97,18 @@ class Machine:
             raise InfrastructureError(f"{error}\n{self.console[-1000:]}") from None
         self._expected = False
 
-    async def _spawn(self, boot: Boot | None, base: BaseFile | None, *, incoming: bool) -> None:
+    async def _spawn(self, boot: Boot | None, dump: Dump | None) -> None:
         files, self._expected = self.files, True
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             monitor, far_monitor = socket.socketpair()
             ours.enter_context(monitor)
             line = CommandLine(self.shape, theirs.enter_context(far_monitor).fileno(), self._far_port.fileno())
             self.screenshot_path = line.path(self.screenshot)
+            line.memory(dump.files if dump else {})
             if files.own_disk:
                 line.for_disk(files)
             else:
-                line.for_image(files, base, boot)
+                line.for_image(files, boot)
             reader, writer = pipes.pipe()
             theirs.callback(os.close, writer)
             output = pipes.Source(reader, self._print)
@@ -109,7 +118,7 @@ class Machine:
             limited = f'trap "" XFSZ; ulimit -f {self._largest_file // 512 + 1} && exec "$@"'
             request = {
                 "kind": "command",
-                "argv": ["/busybox", "sh", "-c", limited, "sh", *line.argv] + ["-incoming", "defer"] * incoming,
+                "argv": ["/busybox", "sh", "-c", limited, "sh", *line.argv] + ["-incoming", "defer"] * bool(dump),
                 "env": {"PATH": ""},
                 "cwd": "/",
                 "user": f"{NOBODY}:{NOBODY}",
@@ -160,20 +169,16 @@ class Machine:
         return self._child is not None and not self._child.ended.done()
 
     async def save(self, state: int) -> None:
-        """Write the guest to a file, all but what it maps shared. It stays stopped, unless this fails."""
+        """Write the guest to a file, all but what it maps shared. It stays stopped."""
         await self.qmp.call("stop")
         await self.qmp.call("migrate-set-parameters", {"max-bandwidth": 1 << 40})
         reader, writer = os.pipe()
         storing = asyncio.ensure_future(
             asyncio.to_thread(_store, reader, state, self.shape.base + self.shape.rest + GIB)
         )
-        try:
-            with open(writer, "wb"):
-                await self._migrate("migrate", writer)
-            await asyncio.wait_for(asyncio.shield(storing), MIGRATION_TIMEOUT)
-        except (QmpError, OSError):
-            await self.qmp.call("cont")
-            raise
+        with open(writer, "wb"):
+            await self._migrate("migrate", writer)
+        await asyncio.wait_for(asyncio.shield(storing), MIGRATION_TIMEOUT)
 
     def undelivered(self) -> bytes:
         """What has been written to the port, and the stopped guest has not taken."""

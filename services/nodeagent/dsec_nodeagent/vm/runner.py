@@ -15,8 +15,9 @@ from dsec_nodeagent.container.child import Ending
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.machine import KILLED
 from dsec_nodeagent.keeper.operation import Operation
-from dsec_nodeagent.vm import drives
+from dsec_nodeagent.vm import drives, dump
 from dsec_nodeagent.vm.display import Display
+from dsec_nodeagent.vm.dump import Dump
 from dsec_nodeagent.vm.hardware import Files, Shape, layer_slot
 from dsec_nodeagent.vm.link import Kind, Refresh, Setup
 from dsec_nodeagent.vm.machine import Machine
@@ -33,7 +34,7 @@ class Saved:
 
     shape: Shape
     files: Files
-    state: int
+    dump: Dump
     position: Position
     has_agent: bool
 
@@ -55,8 +56,8 @@ class VmRunner:
         self._has_agent = origin.has_agent if origin else False
         self._has_baseline, self._has_console = origin is not None, False
         self._switching, self._changes = asyncio.Lock(), Signal()
-        self._state: int | None = None
-        """The file that it is saved in, while it is paused."""
+        self._state: Dump | None = None
+        """What it is saved as, while it is paused."""
         self._saved = contextlib.ExitStack()
         self._over: Exception | None = None
         machine.on_end = self._on_end
@@ -172,34 +173,38 @@ class VmRunner:
                     return
             await self._changes.until(lambda: self._state is None or self._over, 3600)
 
-    async def _save(self, closing: contextlib.ExitStack) -> int:
-        """The guest stays stopped, and the link held."""
-        state = drives.scratch(closing, self._host.settings.node_dir)
-        self._remote.hold(True)
-        try:
-            await self._machine.save(state)
-        except BaseException:
-            self._remote.hold(False)
-            raise
-        return state
+    async def _save(self, closing: contextlib.ExitStack) -> Dump:
+        """The guest stays stopped, and the link held, unless this fails."""
+        machine, node_dir = self._machine, self._host.settings.node_dir
+        with contextlib.ExitStack() as passing:
+            whole = drives.scratch(passing, node_dir)
+            self._remote.hold(True)
+            try:
+                await machine.save(whole)
+                return await asyncio.to_thread(dump.of_stream, closing, node_dir, whole, machine.template)
+            except (InfrastructureError, OSError) as error:
+                await self._go_on()
+                raise InfrastructureError(f"cannot save the VM: {error}") from None
 
     async def _checkpoint(self) -> Saved:
+        """The memory that the sandbox runs in becomes a file, and each disk a backing file, for forks to share."""
         machine, node_dir = self._machine, self._host.settings.node_dir
         if max(map(len, machine.files.disks)) >= drives.MAX_DEPTH:
             raise QuotaExceeded(f"a VM's forks go at most {drives.MAX_DEPTH - 1} generations deep")
-        async with self._switching:
-            with contextlib.ExitStack() as closing:
-                state = await self._save(closing) if self._state is None else drives.owned(closing, os.dup(self._state))
+        with contextlib.ExitStack() as closing, contextlib.ExitStack() as passing:
+            async with self._switching:
+                state = self._state.duplicate(passing) if self._state else await self._save(passing)
                 try:
                     position = self._remote.position(machine.undelivered())
                     chains = [await asyncio.to_thread(drives.frozen, closing, node_dir, c) for c in machine.files.disks]
                 finally:
-                    if self._state is None:
+                    if not self._state:
                         await self._go_on()
-                layers = [drives.owned(closing, os.dup(fd)) for fd in machine.files.layers]
-                files = dataclasses.replace(machine.files, disks=chains, layers=layers)
-                saved = Saved(machine.shape, files, state, position, self._has_agent)
-                weakref.finalize(saved, closing.pop_all().close)
+            state = await asyncio.to_thread(dump.for_sharing, closing, node_dir, state, machine.shape.blocks)
+            layers = [drives.owned(closing, os.dup(fd)) for fd in machine.files.layers]
+            files = dataclasses.replace(machine.files, disks=chains, layers=layers)
+            saved = Saved(machine.shape, files, state, position, self._has_agent)
+            weakref.finalize(saved, closing.pop_all().close)
         return saved
 
     async def _go_on(self) -> None:
@@ -223,17 +228,17 @@ class VmRunner:
     async def _put_away(self) -> int:
         if self._over:
             return 0
-        group = self._machine.jail.group
-        before = group.memory()
         try:
             self._state = await self._save(self._saved)
-        except (InfrastructureError, OSError) as error:
+        except InfrastructureError:
             self._saved.close()
             if self._over:
                 return 0
-            raise InfrastructureError(f"cannot pause: {error}") from None
+            raise
+        group = self._machine.jail.group
+        before = group.memory()
         await self._machine.stop()
-        await asyncio.to_thread(self._push_out, self._state)
+        await asyncio.to_thread(self._push_out, self._state.stream)
         return max(0, before - group.memory())
 
     def _push_out(self, state: int) -> None:
@@ -249,7 +254,7 @@ class VmRunner:
         if self._state is None or self._over:
             return
         try:
-            await self._machine.start(state=self._state)
+            await self._machine.start(dump=self._state)
         except InfrastructureError as error:
             self._be_lost(f"it could not be resumed: {error}")
             self._require_alive()

@@ -6,15 +6,17 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from dsec_common import virtualization
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.vm import cache, drives, payload, template
+from dsec_nodeagent.vm.dump import Dump
 from dsec_nodeagent.vm.hardware import QEMU_MEMORY, Boot, DiskFile, Files, Shape
 from dsec_nodeagent.vm.machine import Machine
 from dsec_nodeagent.vm.settings import VmSettings
-from dsec_nodeagent.vm.template import Template
 from dsec_schemas.fields import GIB, MIB, new_id
 from dsec_schemas.sandboxes import Limits, Spec
 from dsec_schemas.subjects import SYSTEM
@@ -24,6 +26,12 @@ TEMPLATE_IDLE = 600
 QEMU_THREADS, QEMU_CPU = 256, 0.5
 """Beyond one thread and one CPU for each of the guest's."""
 _LARGEST_DISK = 2048 * GIB
+
+
+class _Loaded(NamedTuple):
+    dump: Dump
+    closing: contextlib.ExitStack
+    timer: asyncio.TimerHandle
 
 
 class Workshop:
@@ -37,7 +45,9 @@ class Workshop:
         self._root = host.directory / "payload"
         self._opening = asyncio.Lock()
         self._payload_name = ""
-        self._templates: dict[Shape, tuple[Template, asyncio.TimerHandle]] = {}
+        self._waiter = ThreadPoolExecutor(64)
+        """Its threads wait for a build, which itself needs the loop's."""
+        self._templates: dict[Shape, _Loaded] = {}
         self._making: dict[Shape, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def open(self) -> None:
@@ -56,8 +66,8 @@ class Workshop:
         self, name: str, project: str, spec: Spec, shape: Shape, files: Files, closing: contextlib.ExitStack
     ) -> Machine:
         """It takes over `closing`."""
-        limits = {
-            "memory": shape.base + shape.rest + QEMU_MEMORY,
+        limits = {  # a fork that writes to a hole in its parent's memory file fills that too
+            "memory": (shape.base + shape.rest) * (2 if spec.origin else 1) + QEMU_MEMORY,
             "cpu": (shape.cpus if shape.rest else spec.cpu) + QEMU_CPU,
             "pids": shape.cpus + QEMU_THREADS,
             "disk": Limits().disk,  # the size that is kept ready; QEMU may write nowhere in it
@@ -71,30 +81,29 @@ class Workshop:
             raise
 
     @contextlib.asynccontextmanager
-    async def template(self, shape: Shape) -> AsyncIterator[Template]:
+    async def template(self, shape: Shape) -> AsyncIterator[Dump]:
+        loop = asyncio.get_running_loop()
         async with self._making[shape]:
             if held := self._templates.get(shape):
-                loaded = held[0]
-                held[1].cancel()
+                held.timer.cancel()
+                saved, closing = held.dump, held.closing
             else:
-                loaded = await asyncio.to_thread(self._load, shape, asyncio.get_running_loop())
-            timer = asyncio.get_running_loop().call_later(TEMPLATE_IDLE, lambda: self._templates.pop(shape)[0].close())
-            self._templates[shape] = loaded, timer
-        own = Template(os.dup(loaded.base), os.dup(loaded.state))
-        with contextlib.closing(own):
-            yield own
+                with contextlib.ExitStack() as stack:
+                    directory = await loop.run_in_executor(self._waiter, self._template_directory, shape, loop)
+                    saved, closing = await asyncio.to_thread(template.load, stack, directory), stack.pop_all()
+            timer = loop.call_later(TEMPLATE_IDLE, lambda: self._templates.pop(shape).closing.close())
+            self._templates[shape] = _Loaded(saved, closing, timer)
+        with contextlib.ExitStack() as own:
+            yield saved.duplicate(own)
 
-    def _load(self, shape: Shape, loop: asyncio.AbstractEventLoop) -> Template:
+    def _template_directory(self, shape: Shape, loop: asyncio.AbstractEventLoop) -> Path:
         """A saved guest expects the CPU that it booted on, and the rate of its clock."""
+
+        def build(path: Path) -> None:
+            asyncio.run_coroutine_threadsafe(self._make(shape, path), loop).result()
+
         cpu = re.findall(r"^(?:model name|flags)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:2]
-        inputs = (self._payload_name, shape, cpu)
-        return Template.load(
-            cache.entry(
-                "template",
-                inputs,
-                lambda path: asyncio.run_coroutine_threadsafe(self._make(shape, path), loop).result(),
-            )
-        )
+        return cache.entry("template", (self._payload_name, shape, cpu), build)
 
     async def _make(self, shape: Shape, target: Path) -> None:
         """Its disks are as large as any. A copy believes that they still are, and finds a file system at the start."""

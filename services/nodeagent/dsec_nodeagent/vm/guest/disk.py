@@ -7,8 +7,9 @@ from pathlib import Path
 
 from dsec_common.settings import Settings
 from dsec_nodeagent.container import cgroups, disks
+from dsec_nodeagent.container.container import SHELLS, Blank, Container
 from dsec_nodeagent.container.launcher import Launcher
-from dsec_nodeagent.container.runtime import SHELLS, Blank, Container, Frozen, Runtime
+from dsec_nodeagent.container.runtime import Frozen, Runtime
 from dsec_nodeagent.vm.guest import native
 from dsec_schemas.sandboxes import Spec
 
