@@ -178,5 +178,7 @@ def test_what_a_disk_cannot_do_is_refused(create, painter):
         create(painter, "microvm")
     with pytest.raises(dsec.InvalidRequest, match="no layers"):
         create(painter, "vm", layers=["python"])
+    with pytest.raises(dsec.InvalidRequest, match="protect"):
+        create(painter, "vm", protect=["/etc"])
     with pytest.raises(dsec.InvalidRequest, match="no diff"):
         create(painter, "vm").diff()

@@ -139,6 +139,12 @@ def test_a_qemu_killed_from_the_host_is_the_platforms_failure(create):
     eventually(lambda: not host.cgroups(sb.id))
 
 
+def test_protected_paths(create):
+    sb = create(protect=["/etc/apt"])
+    assert not sb.run("touch /etc/apt/x || rm -r /etc/apt || mv /etc/apt /apt").ok
+    assert sb.run("touch /etc/x").ok
+
+
 def test_a_microvm_has_no_screen(create):
     with pytest.raises(dsec.InvalidRequest, match='backend="vm"'):
         create().screen.screenshot()

@@ -1,6 +1,7 @@
 """The host's end of the link, against a stand-in for a guest that misbehaves."""
 
 import asyncio
+import itertools
 import socket
 
 import pytest
@@ -52,7 +53,7 @@ def test_frames_may_arrive_in_any_pieces(outputs, cuts):
     stream = frame(Kind.STDOUT, b"another's", 7) + b"".join(frame(Kind.STDOUT, data) for data in outputs)
     stream += frame(Kind.END, GOOD_END)
     cuts = [0, *sorted(cuts), None]
-    end, stdout = converse(*(stream[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)))
+    end, stdout = converse(*(stream[start:stop] for start, stop in itertools.pairwise(cuts)))
     assert (end.code, stdout) == (0, b"".join(outputs))
 
 

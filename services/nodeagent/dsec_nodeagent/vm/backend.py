@@ -55,6 +55,8 @@ class MicroVms:
         if chain := drives.of_image(closing, [settings.layer_dir / digest for digest in order.root.layers]):
             if not self.display:
                 raise InvalidRequest(f'{spec.image} is a disk, which only backend="vm" can boot')
+            if spec.protect or spec.entrypoint:
+                raise InvalidRequest("protect and entrypoint are not for a VM that boots its own disk")
             disk = drives.overlaid(closing, settings.node_dir, chain)
             return Shape.for_disk(spec, kvm=shop.kvm), Files(shop.payload, [disk], image_depth=len(chain))
         paths = [settings.node_dir / "images" / digest for digest in order.root.layers]

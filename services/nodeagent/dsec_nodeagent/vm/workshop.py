@@ -18,7 +18,7 @@ from dsec_nodeagent.vm.hardware import QEMU_MEMORY, Boot, DiskFile, Files, Shape
 from dsec_nodeagent.vm.machine import Machine
 from dsec_nodeagent.vm.settings import VmSettings
 from dsec_schemas.fields import GIB, MIB, new_id
-from dsec_schemas.sandboxes import Limits, Spec
+from dsec_schemas.sandboxes import Spec
 from dsec_schemas.subjects import SYSTEM
 
 TEMPLATE_IDLE = 600
@@ -42,7 +42,8 @@ class Workshop:
         self._host = host
         self.settings = VmSettings()
         self.kvm = virtualization.accelerator() == "kvm"
-        self._root = host.directory / "payload"
+        self._root = host.directory / "vm/payload"
+        """Not among the keeper's disks, which are shut down at its end: other nodes share this file system."""
         self._opening = asyncio.Lock()
         self._payload_name = ""
         self._waiter = ThreadPoolExecutor(64)
@@ -57,7 +58,7 @@ class Workshop:
 
     def _open(self) -> None:
         built = payload.build(self.settings.kernel)
-        self._root.mkdir(exist_ok=True)
+        self._root.mkdir(parents=True, exist_ok=True)
         cache.run("mount", "--no-mtab", "-t", "ext4", "-o", "loop,ro,nodev,nosuid", built / "root", self._root)
         kernel, initrd, self.payload = (os.open(built / name, os.O_RDONLY) for name in ("vmlinuz", "initrd", "root"))
         self.boot, self._payload_name = Boot(kernel, initrd), built.name
@@ -66,14 +67,17 @@ class Workshop:
         self, name: str, project: str, spec: Spec, shape: Shape, files: Files, closing: contextlib.ExitStack
     ) -> Machine:
         """It takes over `closing`."""
-        limits = {  # a fork that writes to a hole in its parent's memory file fills that too
-            "memory": (shape.base + shape.rest) * (2 if spec.origin else 1) + QEMU_MEMORY,
-            "cpu": (shape.cpus if shape.rest else spec.cpu) + QEMU_CPU,
-            "pids": shape.cpus + QEMU_THREADS,
-            "disk": Limits().disk,  # the size that is kept ready; QEMU may write nowhere in it
-        }
+        limits = Spec.model_construct(  # its disk has the size that is kept ready, and QEMU may write nowhere in it
+            image=spec.image,
+            qos=spec.qos,
+            job=spec.job,
+            # A fork that writes to a hole in its parent's memory file fills that too.
+            memory=(shape.base + shape.rest) * (2 if spec.origin else 1) + QEMU_MEMORY,
+            cpu=(spec.cpu if files.own_disk else shape.cpus) + QEMU_CPU,
+            pids=shape.cpus + QEMU_THREADS,
+        )
         largest_file = spec.disk if files.own_disk else 2 * spec.disk * 65 // 64 + 8 * MIB  # with qcow2's tables
-        jail = await self._host.runtime.create(name, project, spec.model_copy(update=limits), [str(self._root)], "/")
+        jail = await self._host.runtime.create(name, project, limits, [str(self._root)], "/")
         try:
             return Machine(jail, shape, files, largest_file, closing)
         except OSError:

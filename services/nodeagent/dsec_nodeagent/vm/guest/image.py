@@ -3,9 +3,7 @@
 It is as far made as it can be before a template is saved. So its code cannot reach the agent here either.
 """
 
-import asyncio
 import contextlib
-import dataclasses
 import os
 import shutil
 import socket
@@ -79,13 +77,13 @@ class ImageRuntime(Runtime):
             device = system.block_device(slot, setup.dax)
             linux.mount(device, str(target), "erofs", linux.MS_RDONLY | linux.MS_NODEV, "dax=always" * setup.dax)
 
-    async def copy(self, source: disks.Disk) -> Frozen:
+    async def new_frozen(self, size: int, above: int) -> Frozen:
         if not self._spare_path.exists():
             _mount(_SPARE_DISK, self._spare_path)
         path = Path(tempfile.mkdtemp(dir=self._spare_path))
-        frozen = Frozen(f"{path}/upper")
+        frozen = Frozen(f"{path}/upper", above)
+        disks.lay_out(path)
         weakref.finalize(frozen, threading.Thread(target=shutil.rmtree, args=(path, True)).start)
-        await asyncio.to_thread(disks.copy, source, dataclasses.replace(source, path=path))
         return frozen
 
     def _disk_stock(self, size: int) -> Stock[disks.Disk]:
