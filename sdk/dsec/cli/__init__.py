@@ -23,6 +23,14 @@ COMMANDS = {
     "cp": ("copy", "Copy files to or from a sandbox."),
     "ps": ("sandboxes", "List sandboxes."),
     "stop": ("sandboxes", "Stop sandboxes."),
+    "pause": ("states", "Freeze sandboxes and push their memory out."),
+    "resume": ("states", "Let paused sandboxes go on."),
+    "fork": ("states", "Create sandboxes from a sandbox's present state."),
+    "snapshot": ("states", "Make an image from a sandbox."),
+    "diff": ("states", "List the files that have changed in a sandbox."),
+    "job": ("job", "List, pause, resume and stop jobs."),
+    "trajectory": ("trajectory", "Show, export or run again what a sandbox did."),
+    "top": ("top", "Show what nodes, jobs and sandboxes use."),
     "events": ("events", "Print the event log."),
 }
 """Each command's module, and its line in `dsec --help`."""

@@ -13,6 +13,7 @@ import click
 from dsec.cli.output import json_option, print_json, print_table
 from dsec_schemas import wire
 from dsec_schemas.errors import InvalidRequest, NotFound
+from dsec_schemas.fields import MIB, parse_size
 from dsec_schemas.home import ACCESS_FILE, Access, home
 
 KEPT_BY_SUDO = ("DSEC_", "AWS_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_")
@@ -45,6 +46,16 @@ def _become(command: list[str], store: str | None = None, *, root_to: str | None
     os.execvp(command[0], command)
 
 
+def _swap_size(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
+    try:
+        size = None if text is None else parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if size and size < MIB:
+        raise click.BadParameter(f"{size} bytes is too little; give a unit, as in 16GiB")
+    return size
+
+
 @click.command()
 @click.option("--detach", "-d", is_flag=True, help="Return once the cluster is ready, and leave it running.")
 @click.option("--nodes", type=click.IntRange(1, 64), default=1, show_default=True, help="Nodes on this host.")
@@ -54,13 +65,16 @@ def _become(command: list[str], store: str | None = None, *, root_to: str | None
     type=click.IntRange(min=1),
     help="The most on each node.  [default: what memory and process ids allow]",
 )
-def up(detach: bool, nodes: int, store: str | None, max_sandboxes: int | None) -> None:
+@click.option("--swap", callback=_swap_size, metavar="SIZE", help="Add a swap file, such as 16GiB, until `down`.")
+def up(detach: bool, nodes: int, store: str | None, max_sandboxes: int | None, swap: int | None) -> None:
     """Start a cluster in DSEC_HOME, and restart any service of it that dies."""
     arguments = [f"--nodes={nodes}"]
     if detach:
         arguments.append("--detach")
     if max_sandboxes:
         arguments.append(f"--max-sandboxes={max_sandboxes}")
+    if swap:
+        arguments.append(f"--swap={swap}")
     _become(_command("up", *arguments), store, root_to="make namespaces, cgroups and mounts")
 
 
@@ -88,7 +102,8 @@ def status(as_json: bool) -> None:
     if as_json:
         print_json(report)
     elif report["running"]:
-        click.echo(f"Home:  {report['home']}\nBus:   {report['url']}\nStore: {report['store']}\n")
+        click.echo(f"Home:  {report['home']}\nBus:   {report['url']}\nStore: {report['store']}")
+        click.echo(f"VMs:   {report['virtualization'] or 'none; see `dsec doctor`'}\n")
         print_table(
             ["SERVICE", "NODE", "PID", "STATE", "RESTARTS"],
             (

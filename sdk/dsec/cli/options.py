@@ -41,12 +41,15 @@ def label_option(meaning: str) -> Callable[[F], F]:
     return click.option("--label", "labels", multiple=True, callback=_pairs, metavar="NAME=VALUE", help=meaning)
 
 
+env_option = click.option(
+    "--env", "-e", multiple=True, callback=_pairs, metavar="NAME[=VALUE]", help="Set or pass on a variable."
+)
+
+
 def context_options(function: F) -> F:
     """What a command runs in."""
     return together(
-        click.option(
-            "--env", "-e", multiple=True, callback=_pairs, metavar="NAME[=VALUE]", help="Set or pass on a variable."
-        ),
+        env_option,
         click.option("--user", "-u", metavar="USER[:GROUP]", help="Run as this user."),
         click.option("--cwd", "-w", metavar="PATH", help="The working directory."),
         click.option("--login", is_flag=True, help="Run through a login shell."),

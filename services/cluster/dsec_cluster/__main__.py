@@ -10,6 +10,7 @@ from typing import Any
 
 from dsec_cluster import ClusterError, control, doctor
 from dsec_cluster.state import Options, State, supervisor_pid
+from dsec_common import virtualization
 
 
 def status(home: Path) -> dict[str, Any]:
@@ -23,6 +24,8 @@ def status(home: Path) -> dict[str, Any]:
         "home": str(home),
         "url": state.url,
         "store": state.options.store,
+        "swap": state.options.swap,
+        "virtualization": virtualization.accelerator(),
         "nodes": state.nodes,
         "supervisor": pid,
         "cgroups": state.cgroups,
@@ -37,6 +40,7 @@ def main() -> int:
     parser.add_argument("--detach", action="store_true")
     parser.add_argument("--nodes", type=int, default=1)
     parser.add_argument("--max-sandboxes", type=int)
+    parser.add_argument("--swap", type=int)
     arguments = parser.parse_args()
     home = arguments.home.resolve()
     store = os.environ.get("DSEC_STORE")  # not an argument, because a URL may hold a secret
@@ -44,7 +48,7 @@ def main() -> int:
         store = os.path.abspath(os.path.expanduser(store))
     match arguments.action:
         case "up":
-            options = Options(arguments.nodes, store or str(home / "store"), arguments.max_sandboxes)
+            options = Options(arguments.nodes, store or str(home / "store"), arguments.max_sandboxes, arguments.swap)
             control.up(home, options, arguments.detach)
         case "down":
             print(f"The cluster in {home} has stopped." if control.down(home) else f"No cluster is running in {home}.")

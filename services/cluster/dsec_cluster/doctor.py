@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsec_cluster import ClusterError, cgroups, programs
+from dsec_common import virtualization
 
 KERNEL = (5, 19)
-MODULES = ("faststream", "isal", "orjson", "pydantic_settings", "pyfuse3", "pyseccomp", "zstandard")
+MODULES = ("faststream", "h11", "isal", "orjson", "pydantic_settings", "pyfuse3", "pyseccomp", "zstandard")
 PROGRAMS = {
     "nats-server": "nats-server",
     "mke2fs": "e2fsprogs",
@@ -72,6 +73,9 @@ def examine() -> Iterator[Finding]:
         yield Finding(program, bool(shutil.which(program, path=programs.SEARCH_PATH)), f"apt install {package}")
     remedy = "apt install mmdebstrap; it builds the `python` image"
     yield Finding("mmdebstrap", bool(shutil.which("mmdebstrap")), remedy, vital=False)
+    for program, package in virtualization.PROGRAMS.items():
+        found = bool(shutil.which(program, path=virtualization.SEARCH_PATH))
+        yield Finding(program, found, f"apt install {package}; VMs need it, and an x86-64 host", vital=False)
     for name in ("erofs", "overlay", "fuse", "ext4"):
         remedy = f"install the kernel's {name} module (on Ubuntu, in linux-modules-extra-{release})"
         yield Finding(f"the {name} file system", _has_file_system(name), remedy)

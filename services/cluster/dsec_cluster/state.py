@@ -24,6 +24,7 @@ class Options:
     nodes: int
     store: str
     max_sandboxes: int | None
+    swap: int | None = None
 
 
 @dataclass

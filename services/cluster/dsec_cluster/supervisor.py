@@ -16,7 +16,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec_cluster import ClusterError, cgroups, programs
+from dsec_cluster import ClusterError, cgroups, programs, swap
 from dsec_cluster.state import Service, State, become_supervisor, open_private
 from dsec_cluster.teardown import reap, teardown
 from dsec_common import linux
@@ -208,6 +208,16 @@ def supervise(home: Path) -> None:
         raise ClusterError(f"{home} has not been prepared; use `dsec up`")
     state.services = programs.services(state)
     supervisor = Supervisor(state)
+    run_dir = os.open(state.run_dir, os.O_PATH)  # to find the swap file even if the home is moved
+    try:
+        if state.options.swap:
+            swap.add(state.run_dir, state.options.swap)
+        _run(state, supervisor)
+    finally:
+        swap.remove(Path(f"/proc/{os.getpid()}/fd/{run_dir}"))
+
+
+def _run(state: State, supervisor: Supervisor) -> None:
     _isolate()
     state.cgroups = cgroups.plan(state.name)
     state.save()

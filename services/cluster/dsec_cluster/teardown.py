@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from dsec_cluster import ClusterError, cgroups, mounts, programs
+from dsec_cluster import ClusterError, cgroups, mounts, programs, swap
 from dsec_cluster.state import Service, State
 from dsec_common import linux
 
@@ -113,6 +113,7 @@ def teardown(state: State) -> None:
     if tops:
         cgroups.restore(tops[cgroups.UNIFIED].parent)
     if state.at_home and state.run_dir.exists():
+        swap.remove(state.run_dir)
         shutil.rmtree(state.run_dir)
     state.cgroups, state.services = {}, []
     state.save()
