@@ -67,7 +67,7 @@ class Rejected(Event):
 class About(Event):
     ids: list[str]
 
-    def answer(self, kind: Callable[..., "R"], ids: list[str], **fields: Any) -> "R":
+    def answer(self, kind: Callable[..., "R"], ids: list[str], /, **fields: Any) -> "R":
         """The node's report on this order."""
         return kind(project=self.project, batch=self.batch, node=self.node, ids=ids, **fields)
 
@@ -131,6 +131,17 @@ class Resumed(Report):
     type: Literal["resumed"] = "resumed"
 
 
+ViolationKind = Literal["network", "dropped", "limit", "crash", "more"]
+
+
+class Violated(Report):
+    """The sandbox did something that its trainer may want to know of. `more`: further ones are not recorded."""
+
+    type: Literal["violated"] = "violated"
+    kind: ViolationKind
+    detail: str
+
+
 class Ended(Report):
     type: Literal["ended"] = "ended"
     ending: Ending
@@ -150,6 +161,7 @@ AnyEvent = (
     | Used
     | Paused
     | Resumed
+    | Violated
     | Ended
 )
 
@@ -168,6 +180,7 @@ class ReadEvents(Message):
 
     after: int = Field(0, ge=-1)
     sandbox: Name | None = None
+    type: Name | None = None
     follow: bool = False
     """Wait a while if there is nothing new."""
 

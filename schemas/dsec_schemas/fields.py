@@ -34,6 +34,12 @@ def _variable(text: str) -> str:
     return text
 
 
+def _absolute(path: str) -> str:
+    if not path.startswith("/") or ".." in path.split("/"):
+        raise ValueError("a path in the sandbox starts with '/' and holds no '..'")
+    return "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
+
+
 def parse_size(value: Any) -> int:
     """Bytes, from a number or from text. `GB` is decimal; `GiB`, `Gi` and `g` are binary."""
     if isinstance(value, int) and not isinstance(value, bool):
@@ -53,5 +59,6 @@ Text = Annotated[str, AfterValidator(_no_nul)]
 """Safe to hand to a system call."""
 
 PathText = Annotated[Text, Field(min_length=1, max_length=4095)]
+AbsolutePath = Annotated[PathText, AfterValidator(_absolute)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Environment = dict[Annotated[Text, AfterValidator(_variable)], Text]

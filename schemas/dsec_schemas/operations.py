@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dsec_schemas.fields import MIB, Environment, Name, PathText, Size, Text
+from dsec_schemas.fields import MIB, AbsolutePath, Environment, Name, PathText, Size, Text
 from dsec_schemas.sandboxes import Seconds, User
 from dsec_schemas.wire import Message, Model
 
@@ -102,6 +102,26 @@ class Checkpoint(Model):
     """How many children are to come."""
 
 
+class Sieve(Model):
+    """Keep the baseline, with only the changes under `keep`, for a grader to start from. Prints `Sieved`."""
+
+    kind: Literal["sieve"] = "sieve"
+    keep: Annotated[list[AbsolutePath], Field(max_length=256)]
+    allow: Annotated[list[PathText], Field(max_length=256)] = []
+    cwd: PathText | None = None
+    share_network: bool = False
+
+
+class Sieved(Model):
+    checkpoint: str = ""
+    outside: list[str] = []
+    """Changes that are not under `keep`. Of a directory that is new, only itself."""
+    steering: dict[str, str] = {}
+    """Changes under `keep` that could steer the test runner, each with the reason."""
+    more: int = 0
+    """How many were left out beyond these."""
+
+
 class Record(Model):
     """Does nothing but go in the trajectory, with its input."""
 
@@ -109,7 +129,7 @@ class Record(Model):
     name: Annotated[str, Field(max_length=512)]
 
 
-Action = Call | Command | FileCall | Connect | Screen | CloseShell | Changes | Checkpoint | Record
+Action = Call | Command | FileCall | Connect | Screen | CloseShell | Changes | Checkpoint | Sieve | Record
 AnyAction = Annotated[Action, Field(discriminator="kind")]
 
 

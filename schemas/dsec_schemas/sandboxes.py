@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from dsec_schemas.fields import GIB, KIB, MIB, Environment, Name, PathText, Size, Text
+from dsec_schemas.fields import GIB, KIB, MIB, AbsolutePath, Environment, Name, PathText, Size, Text
 from dsec_schemas.images import MAX_LAYERS, Reference, Root
 from dsec_schemas.usage import Usage
 from dsec_schemas.wire import Message, Model, Problem
@@ -49,6 +49,8 @@ class Origin(Model):
 
     sandbox: Name
     checkpoint: Name
+    grader: bool = False
+    """It has none of the parent's secrets, and the request's own `layers` and `network`."""
 
 
 class Spec(Limits):
@@ -59,6 +61,7 @@ class Spec(Limits):
     backend: Backend = "container"
     qos: Qos = "normal"
     network: Annotated[list[str], AfterValidator(_loopback_only)] = []
+    protect: Annotated[list[AbsolutePath], Field(max_length=256)] = []
     env: Environment = {}
     secrets: Environment = {}
     """Variables whose values are kept out of trajectories."""
@@ -102,7 +105,7 @@ class Create(Message, Spec):
             raise ValueError("replay needs the key of the sandbox to go back to")
         if self.key is not None and not self.trajectory:
             raise ValueError("a sandbox with a key needs its trajectory")
-        if len(self.model_dump_json()) > MAX_SPEC:
+        if len(self.model_dump_json().encode()) > MAX_SPEC:
             raise ValueError(f"a create request has at most {MAX_SPEC:,} bytes; put large values in a file")
         return self
 
@@ -135,6 +138,8 @@ class Outcome(Model):
     id: str
     problem: Problem | None = None
     """None if the sandbox started."""
+    joined: bool | None = None
+    """True if an earlier request with the same key made it."""
 
 
 class Outcomes(Message):

@@ -9,11 +9,17 @@ REQUESTS = "DSEC_REQUESTS"
 EVENTS = "DSEC_EVENTS"
 TRAJECTORIES = "DSEC_TRAJECTORIES"
 
-CONFIGS = (
-    # Not a work queue: killed while one is empty, NATS 2.9 restarts its numbering, and consumers then skip messages.
-    StreamConfig(name=REQUESTS, subjects=[subjects.create("*")], max_age=86400),
-    StreamConfig(name=EVENTS, subjects=[subjects.event("*", "*", "*", "*", "*")], duplicate_window=30),
-    StreamConfig(
-        name=TRAJECTORIES, subjects=[subjects.trajectory("*", "*", "*")], max_age=RETENTION, allow_direct=True
-    ),
-)
+
+def configs(trajectory_bytes: int) -> list[StreamConfig]:
+    return [
+        # Not a work queue: killed while one is empty, NATS 2.9 restarts its numbering, and consumers skip messages.
+        StreamConfig(name=REQUESTS, subjects=[subjects.create("*")], max_age=86400),
+        StreamConfig(name=EVENTS, subjects=[subjects.event("*", "*", "*", "*", "*")], duplicate_window=30),
+        StreamConfig(
+            name=TRAJECTORIES,
+            subjects=[subjects.trajectory("*", "*", "*")],
+            max_age=RETENTION,
+            max_bytes=trajectory_bytes,
+            allow_direct=True,
+        ),
+    ]

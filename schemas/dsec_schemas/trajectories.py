@@ -10,7 +10,10 @@ from dsec_schemas.wire import Message, Problem
 
 INLINE = 64 * KIB
 MAX_DATA = 16 * MIB
-"""Of an input, or of a file that was read. Past it the step says `whole=False` and holds none of that data."""
+"""Of an input, or of a file that was read. Past it the step holds none of that data, and says so."""
+
+MAX_SANDBOX = 1024 * MIB
+"""Once one sandbox has logged this much, its steps keep only bodies that are short."""
 
 RETENTION = 7 * 86400
 
@@ -31,6 +34,8 @@ class Step(Message):
     problem: Problem | None = None
     truncated: bool = False
     whole: bool = True
+    """Whether it has what a replay needs."""
+    whole_input: bool = True
     sizes: tuple[int, int, int, int] = (0, 0, 0, 0)
     blobs: list[int] = []
     """Sequence numbers in the stream."""

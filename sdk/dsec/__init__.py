@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dsec.client import AsyncClient as AsyncClient, Client as Client
     from dsec.files import Entry as Entry
     from dsec.forward import AsyncForward as AsyncForward, Forward as Forward
+    from dsec.grading import Grade as Grade, Violation as Violation
     from dsec.job import AsyncJob as AsyncJob, Job as Job
     from dsec.process import (
         AsyncProcess as AsyncProcess,
@@ -47,6 +48,7 @@ _LAZY = {
     "dsec.client": "Client AsyncClient",
     "dsec.call_result": "CallResult",
     "dsec.changes": "Change",
+    "dsec.grading": "Grade Violation",
     "dsec.job": "Job AsyncJob",
     "dsec.trajectory": "Step",
     "dsec.files": "Entry",

@@ -1,11 +1,12 @@
 """The client's side of a sandbox's operations: see `dsec_schemas.operations`."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TypeVar
 
 from dsec.connection import Connection
 from dsec.operation import Operation
-from dsec.replay import Replay, fingerprint
+from dsec.replay import Replay, fingerprint, skipped_by_replay
 from dsec.result import Result
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import InvalidRequest, NotFound, SandboxLost
@@ -39,7 +40,13 @@ class Channel:
         self.claim = claim
         """None unless the handle was made with the sandbox's key."""
         self.replay: Replay | None = None
+        self.shells, self.forks = itertools.count(), itertools.count()
         self.settled: list[str] = []
+
+    @property
+    def replayable(self) -> bool:
+        """Whether a replay would repeat a call that is made now."""
+        return self.claim is not None and not skipped_by_replay.get()
 
     async def info(self) -> Info:
         return await self.connection.lifecycle("get", Get(id=self.sandbox_id), Info)
@@ -64,7 +71,7 @@ class Channel:
     async def operation(self, action: Action, content: bytes | memoryview = b"") -> Operation:
         """A new operation; or, in a replay, the one that this call began before. `content` stands for its input."""
         request = Start(op=await self.connection.operation_id(), action=action)
-        if self.claim is not None and not isinstance(action, Connect):
+        if self.replayable and not isinstance(action, Connect):
             request.fingerprint = fingerprint(action, content)
             if self.replay and (earlier := await self.replay.match(self, request)):
                 return earlier

@@ -34,6 +34,7 @@ class CreateOptions(TypedDict, total=False):
     pids: int
     qos: Qos
     network: Sequence[str] | None
+    protect: Sequence[str] | None
     env: Mapping[str, str] | None
     secrets: Mapping[str, str] | None
     user: str | None

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import nats.errors
 import tenacity
@@ -119,6 +120,8 @@ class Connection:
         self._links: dict[asyncio.AbstractEventLoop, Link] = {}
         self._sequence = itertools.count(1)
         self._closed = False
+        self.claims: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        """By sandbox id, the channel that holds its key."""
 
     async def link(self) -> Link:
         if self._closed:

@@ -9,6 +9,7 @@ import os
 import posixpath
 import stat
 from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -172,7 +173,7 @@ class AsyncFiles:
             return b"".join(block)
 
         block, sent = await asyncio.to_thread(gather), 0
-        content = b"" if self._channel.claim is None else await asyncio.to_thread(_digest, source)
+        content = await asyncio.to_thread(_digest, source) if self._channel.replayable else b""
         with await self._channel.operation(call, content) as op:
             await op.start(more_input=True, detach=True)
             while block:
@@ -220,9 +221,11 @@ class AsyncFiles:
             read(1)  # the end of the stream, or the error that took its place
 
         abandoned = False
+        thread = ThreadPoolExecutor(1)  # of its own, since it waits for the keeper, which may wait for an upload
         try:
-            await asyncio.to_thread(unpack)
+            await loop.run_in_executor(thread, unpack)
         finally:
+            thread.shutdown(wait=False)
             abandoned = True
 
 

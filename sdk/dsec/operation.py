@@ -32,6 +32,10 @@ class Operation:
         self._writes, self._controls = itertools.count(), itertools.count()
         self._writing, self._controlling = asyncio.Lock(), asyncio.Lock()
 
+    def wait_anew(self) -> None:
+        """The next read is a new request, so it resumes a paused sandbox."""
+        self._waiting = False
+
     def from_the_start(self) -> "Operation":
         return Operation(self.channel, self.id)
 
@@ -46,7 +50,7 @@ class Operation:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self.channel.claim is None or kind is None or issubclass(kind, Error | GeneratorExit):
+        if not (self._request and self._request.fingerprint) or kind is None or issubclass(kind, Error | GeneratorExit):
             self.release()
 
     async def start(

@@ -44,12 +44,15 @@ class AsyncProcess:
 
     async def stream(self) -> AsyncGenerator[Chunk, None]:
         """Output as it comes, from where this handle last stopped, to the end. A slow reader slows the command."""
+        self._op.wait_anew()
         while not self._op.exit:
             stdout, stderr = await self._op.read(follow=True)
             if stdout:
                 yield Chunk("stdout", stdout)
             if stderr:
                 yield Chunk("stderr", stderr)
+            if stdout or stderr:  # the caller has had its turn
+                self._op.wait_anew()
 
     async def wait(self, timeout: float | None = None) -> Result:
         """The result, with the output from its beginning. Raises `TimeoutError` if the command is still running."""
@@ -120,7 +123,7 @@ class AsyncShell:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or self._channel.claim is None:  # a replay will want the shell as it was
+        if kind is None or not self._channel.replayable:  # a replay will want the shell as it was
             await self.close()
 
 

@@ -2,13 +2,10 @@
 
 import contextlib
 import functools
-import inspect
-import itertools
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
-from dsec import changes
+from dsec import changes, grading, recording
 from dsec.blocking import Blocking, Forwarded, blocking, blocking_as, wait
 from dsec.channel import Channel, Data, as_bytes
 from dsec.connection import Connection, Unanswered
@@ -17,18 +14,16 @@ from dsec.forward import AsyncForward, Forward
 from dsec.opening import opening
 from dsec.operation import Operation
 from dsec.process import AsyncProcess, AsyncShell, Process, Shell
-from dsec.replay import Recorded
 from dsec.result import Result
 from dsec.screen import AsyncScreen, Screen
 from dsec.submission import collect, submit
 from dsec.trajectory import Step, steps
 from dsec_schemas import subjects, wire
-from dsec_schemas.errors import Error, InvalidRequest, NotFound, SandboxLost, Superseded
+from dsec_schemas.errors import Error, NotFound, SandboxLost, Superseded
 from dsec_schemas.fields import new_id
 from dsec_schemas.images import ImageInfo
-from dsec_schemas.operations import Checkpoint, Command, Pause, Read, Record, Request
-from dsec_schemas.sandboxes import Create, Info, Origin, Stop
-from dsec_schemas.trajectories import MAX_DATA
+from dsec_schemas.operations import Checkpoint, Command, Pause, Read, Request
+from dsec_schemas.sandboxes import Create, Info, Origin, Outcome, Stop
 from dsec_schemas.usage import Usage
 
 DEFAULT_TERMINAL = (24, 80)
@@ -51,12 +46,12 @@ class AsyncSandbox:
     def __init__(self, connection: Connection, sandbox_id: str, key: str | None = None, *, owner: bool = False) -> None:
         """The `owner` of a key is the handle that was created with it, whose calls a replay repeats."""
         self.id, self.key = sandbox_id, key
-        self._channel = Channel(connection, sandbox_id, 0 if owner and key else None)
+        self._use(Channel(connection, sandbox_id, 0 if owner and key else None))
         self._forwards: list[AsyncForward] = []
-        self._shells, self._forks = itertools.count(), itertools.count()
         self._secrets: Mapping[str, str] = {}
-        self.files = AsyncFiles(self._channel)
-        self.screen = AsyncScreen(self._channel)
+
+    def _use(self, channel: Channel) -> None:
+        self._channel, self.files, self.screen = channel, AsyncFiles(channel), AsyncScreen(channel)
 
     def __repr__(self) -> str:
         return f"AsyncSandbox({self.id!r})"
@@ -104,7 +99,7 @@ class AsyncSandbox:
     @opening
     async def shell(self, **options: Unpack[ShellOptions]) -> AsyncShell:
         return AsyncShell(
-            self._channel, new_id() if self._channel.claim is None else f"s{next(self._shells)}", **options
+            self._channel, f"s{next(self._channel.shells)}" if self._channel.replayable else new_id(), **options
         )
 
     @opening
@@ -143,11 +138,45 @@ class AsyncSandbox:
         channel = self._channel
         with await channel.operation(Checkpoint(kind="fork", drop_processes=drop_processes, count=count)) as op:
             origin = Origin(sandbox=self.id, checkpoint=(await op.run(as_bytes(b""))).stdout)
-            fields: dict[str, Any] = {"image": "fork", "origin": origin}
-            if self.key and channel.claim is not None:
-                fields |= {"key": f"{self.key}/fork{next(self._forks)}", "replay": True}
-            opener = functools.partial(open_sandbox, channel.connection, self._secrets)
-            return await collect(submit(channel.connection, count, fields, opener, numbered=True))
+            fields: dict[str, Any] = {"origin": origin}
+            if self.key and channel.replayable:
+                fields |= {"key": f"{self.key}/fork{next(channel.forks)}", "replay": True}
+            return await self._children(count, fields)
+
+    async def _children(self, count: int, fields: dict[str, Any]) -> list["AsyncSandbox"]:
+        connection = self._channel.connection
+        opener = functools.partial(open_sandbox, connection, self._secrets)
+        return await collect(submit(connection, count, fields | {"image": "fork"}, opener, numbered=True))
+
+    async def grade(
+        self,
+        command: str | Sequence[str],
+        *,
+        keep: Sequence[str] = (),
+        layers: Sequence[str] = (),
+        junit: str | None = None,
+        require: Sequence[str] = (),
+        allow: Sequence[str] = (),
+        fetch: Sequence[str] = (),
+        network: Sequence[str] = (),
+        mode: grading.Mode = "sealed",
+        timeout: float = 600,
+        **options: Unpack[ShellOptions],
+    ) -> grading.Grade:
+        """Run `command` in a fresh sandbox: the baseline, this one's changes under `keep`, and `layers` on top."""
+        action = wire.build(Command, command=command, timeout=timeout, max_output=grading.MAX_OUTPUT, **options)
+        lists = {"keep": keep, "layers": layers, "require": require, "allow": allow, "fetch": fetch, "network": network}
+        task = wire.build(grading.Task, command=action, junit=junit, mode=mode, **lists)
+
+        async def graded() -> dict[str, Any]:
+            return (await grading.grade(self, task)).to_plain()
+
+        content = task.model_dump_json(exclude={"command": {"timeout"}}).encode()
+        return grading.Grade.from_plain(await recording.record(self._channel, "grade", graded, content))
+
+    async def violations(self) -> list[grading.Violation]:
+        """Refused connections, changes that grading flagged, limits that it hit, and crashes that it caused."""
+        return await grading.violations(self._channel.connection, self.id)
 
     async def pause(self) -> int:
         """Freeze it and push its memory out; any later operation resumes it. Returns the bytes freed."""
@@ -170,26 +199,7 @@ class AsyncSandbox:
 
         The value must be plain JSON data, and comes back as JSON gives it, the first time too.
         """
-        op = await self._recall(name)
-        value = None if isinstance(op, Recorded) else function()
-        return await self._remember(op, await value if inspect.isawaitable(value) else value)
-
-    async def _recall(self, name: str) -> Operation:
-        return await self._channel.operation(wire.build(Record, name=name))
-
-    async def _remember(self, op: Operation, value: Any) -> Any:
-        if isinstance(op, Recorded) and self._channel.replay:
-            await op.collect()
-            return json.loads(self._channel.replay.restore(op.step.input))
-        try:
-            data = json.dumps(value, ensure_ascii=False).encode()
-        except (TypeError, ValueError) as error:
-            raise InvalidRequest(f"record takes plain JSON data: {error}") from None
-        if len(data) > MAX_DATA:
-            raise InvalidRequest(f"the value has {len(data):,} bytes as JSON; the limit is {MAX_DATA:,}")
-        with op:
-            await op.run(memoryview(data))
-        return json.loads(data)
+        return await recording.record(self._channel, name, function)
 
     async def stop(self) -> None:
         """End the sandbox, whatever its state. Returns once its processes are gone."""
@@ -220,12 +230,18 @@ class AsyncSandbox:
 
 
 async def open_sandbox(
-    connection: Connection, secrets: Mapping[str, str], sandbox_id: str, request: Create
+    connection: Connection, secrets: Mapping[str, str], outcome: Outcome, request: Create
 ) -> AsyncSandbox:
-    """The handle that answers a create request."""
-    sandbox = AsyncSandbox(connection, sandbox_id, request.key, owner=True)
+    """The handle that answers a create request. A client that is not the first to ask for a key takes it over."""
+    sandbox = AsyncSandbox(connection, outcome.id, request.key, owner=True)
     sandbox._secrets = secrets
-    if request.replay:
+    if not request.key:
+        return sandbox
+    if not request.replay and (ours := connection.claims.get(outcome.id)):
+        sandbox._use(ours)
+        return sandbox
+    connection.claims[outcome.id] = sandbox._channel
+    if request.replay or outcome.joined:
         await sandbox._channel.take_over(secrets)
     return sandbox
 
@@ -245,6 +261,8 @@ class Sandbox(Blocking[AsyncSandbox]):
     snapshot = blocking(AsyncSandbox.snapshot)
     baseline = blocking(AsyncSandbox.baseline)
     fork = blocking_as(list["Sandbox"], AsyncSandbox.fork)
+    grade = blocking(AsyncSandbox.grade)
+    violations = blocking(AsyncSandbox.violations)
     pause = blocking(AsyncSandbox.pause)
     resume = blocking(AsyncSandbox.resume)
     trajectory = blocking(AsyncSandbox.trajectory)
@@ -252,8 +270,7 @@ class Sandbox(Blocking[AsyncSandbox]):
 
     def record(self, name: str, function: Callable[[], Any]) -> Any:
         """Call `function` and log its value, which must be plain JSON data. A replay returns it without the call."""
-        op = wait(self.aio._recall(name))
-        return wait(self.aio._remember(op, None if isinstance(op, Recorded) else function()))  # on the caller's thread
+        return recording.record_blocking(self.aio._channel, name, function)
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ from dsec.connection import Connection, abandon
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.fields import new_id
-from dsec_schemas.sandboxes import Cancel, Create, Outcomes, Wait
+from dsec_schemas.sandboxes import Cancel, Create, Outcome, Outcomes, Wait
 
 GRACE = 10.0
 """Lifecycle ends a request at its deadline, and says why. The client gives up this much later."""
@@ -39,7 +39,7 @@ class Submission:
     def finished(self) -> bool:
         return self.handed_over == self.request.count
 
-    async def next_page(self) -> list[str | Error]:
+    async def next_page(self) -> list[Outcome | Error]:
         """It asks for outcomes without waiting for JetStream's acknowledgement, which saves a round trip."""
         try:
             page = await self._connection.lifecycle("wait", Wait(request=self._id, after=self.handed_over), Outcomes)
@@ -49,7 +49,7 @@ class Submission:
             if self.request.count > 1:
                 raise
             return [error]
-        return [item.problem.exception() if item.problem else item.id for item in page.items]
+        return [item.problem.exception() if item.problem else item for item in page.items]
 
     async def _check(self, waiting_for: str) -> None:
         if b'"error"' in (acknowledgement := await self._sent):
@@ -73,7 +73,7 @@ async def submit(
     connection: Connection,
     count: int,
     fields: dict[str, Any],
-    open_handle: Callable[[str, Create], Awaitable[H]],
+    open_handle: Callable[[Outcome, Create], Awaitable[H]],
     *,
     numbered: bool,
     return_exceptions: bool = False,

@@ -30,9 +30,11 @@ class Step:
     result: Result | None
     error: Error | None
     whole: bool
-    """False if its input, or the file that it read, was too large for the log."""
+    """False if its input or its output was too large for the log."""
     started_at: float
     ended_at: float
+    output: tuple[bytes, bytes] = field(repr=False)
+    """Its stdout and stderr, also if it ended in an error."""
 
     @property
     def kind(self) -> str:
@@ -46,10 +48,9 @@ class Step:
     def to_json(self) -> str:
         """One line of JSONL. Bytes that are not UTF-8 are under a name that ends in `_base64`."""
         line = {"v": 1, "index": self.index, "started_at": self.started_at, "ended_at": self.ended_at, **self.action}
-        data = {"input": self.input}
+        data = {"input": self.input, "stdout": self.output[0], "stderr": self.output[1]}
         if result := self.result:
             line |= {name: getattr(result, name) for name in ("status", "exit_code", "truncated", "duration")}
-            data |= {"stdout": result.stdout_bytes, "stderr": result.stderr_bytes}
         if self.error:
             line["error"] = wire.Problem.of(self.error).model_dump()
         for name, value in data.items():
@@ -88,7 +89,18 @@ async def expand(connection: Connection, sandbox_id: str, stored: Stored) -> Ste
         arguments = json.loads(action)
     except ValueError:  # a short secret also matched the JSON around it
         arguments = {"kind": "redacted"}
-    return Step(step.index, step.call, arguments, given, result, error, step.whole, step.started_at, step.ended_at or 0)
+    return Step(
+        step.index,
+        step.call,
+        arguments,
+        given,
+        result,
+        error,
+        step.whole and step.whole_input,
+        step.started_at,
+        step.ended_at or 0,
+        (stdout, stderr),
+    )
 
 
 async def steps(connection: Connection, sandbox_id: str) -> AsyncGenerator[Step, None]:

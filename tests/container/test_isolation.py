@@ -85,3 +85,14 @@ def test_shared_memory_counts_as_memory(client):
     with client.create(memory="64MiB") as sb:
         assert not sb.run("head -c 200000000 /dev/zero >/dev/shm/x").ok
         assert sb.info().state == "running"
+
+
+@pytest.mark.parametrize("relay", ["os.splice(a.fileno(), 1, 99)", "os.sendfile(1, a.fileno(), None, 99)"])
+def test_nothing_can_hold_the_lock_of_a_keepers_pipe(sb, relay):
+    r = sb.run(["python3", "-c", f"import os, socket; a, b = socket.socketpair(); b.close(); {relay}"])
+    assert "Invalid argument" in r.stderr
+
+
+def test_odd_files_of_its_own_never_pass_for_our_failure(sb):
+    sb.run(r"printf 'odd:x:7:7::/a\0b:/bin/sh\n' >>/etc/passwd")
+    assert sb.run("true", user="odd").exit_code == 126

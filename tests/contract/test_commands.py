@@ -168,7 +168,8 @@ def test_the_disk_limit(create):
 
 
 def test_the_cpu_limit(create):
-    code = "import time\nend, used = time.time() + 1, time.process_time()\nwhile time.time() < end: pass\nprint(time.process_time() - used)"
+    code = "import time\nend, used = time.time() + 1, time.process_time()\n"
+    code += "while time.time() < end: pass\nprint(time.process_time() - used)"
     assert float(create(cpu=0.2).run(["python3", "-Sc", code]).stdout) < 0.4
 
 

@@ -143,3 +143,12 @@ def test_many_calls_at_once(create):
     with ThreadPoolExecutor(100) as pool:
         list(pool.map(lambda n: sb.files.write(f"/d/{n}", str(n)), range(300)))
         assert list(pool.map(lambda n: int(sb.files.read(f"/d/{n}")), range(300))) == list(range(300))
+
+
+def test_uploads_and_downloads_at_once(sb, tmp_path):
+    (tmp_path / "f").write_bytes(bytes(1_500_000))
+    sb.files.upload(tmp_path / "f", "/f")
+    with ThreadPoolExecutor(60) as pool:
+        work = [pool.submit(sb.files.upload, tmp_path / "f", f"/up{n}") for n in range(20)]
+        work += [pool.submit(sb.files.download, "/f", tmp_path / f"down{n}") for n in range(40)]
+    assert [item.exception() for item in work] == [None] * 60

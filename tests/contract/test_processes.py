@@ -101,3 +101,10 @@ def test_forward_carries_a_half_close(sb):
         peer.sendall(bytes(10_000_000))
         peer.shutdown(socket.SHUT_WR)
         assert peer.makefile("rb").read() == b"10000000"
+
+
+def test_streaming_resumes_a_paused_sandbox(sb):
+    chunks = sb.spawn("echo one; sleep 1; echo two").stream()
+    assert next(chunks).data == b"one\n"
+    sb.pause()
+    assert next(chunks).data == b"two\n"

@@ -192,3 +192,49 @@ def test_a_job_pauses_resumes_and_stops(client):
     for act, states in [(job.pause, {"paused"}), (job.resume, {"running"}), (job.stop, set())]:
         act()
         assert {info.state for info in client.list_info(job="whole")} == states
+
+
+def test_a_record_may_overlap_other_calls_make_its_own_or_fail(cluster):
+    async def rollout(client):
+        sb = await client.create(job="records", key="k", replay=True, secrets={"KEY": "two\nlines"})
+
+        async def slow():
+            return (await sb.run('sleep 0.2; echo "$KEY" $RANDOM')).stdout
+
+        with pytest.raises(ZeroDivisionError):
+            await sb.record("fails", lambda: 1 / 0)
+        value, result = await asyncio.gather(sb.record("slow", slow), sb.run("echo $RANDOM"))
+        return value, result.stdout
+
+    async def main():
+        async with dsec.AsyncClient(cluster.url, cluster.token) as client:
+            first, second = await rollout(client), await rollout(client)
+            assert first == second and first[0].startswith("two\nlines")
+            await client.job("records").stop()
+
+    asyncio.run(main())
+
+
+def test_what_ended_in_an_error_replays_with_its_output(claim):
+    for _ in range(2):
+        sb = claim()
+        assert next(sb.spawn("echo ready; sleep 300").stream()).data == b"ready\n"
+        (unused,) = sb.fork(drop_processes=True)
+        unused.stop()
+        with pytest.raises(dsec.InvalidRequest, match="Unicode"):
+            sb.run("echo \udcff")
+        sb.stop()
+
+
+def test_of_two_clients_with_one_key_the_newer_wins(cluster, client):
+    older = client.create(job="rivals", key="k", replay=True)
+    with cluster.client().create(job="rivals", key="k") as newer:
+        assert newer.id == older.id and newer.run("true").ok
+        with pytest.raises(dsec.Superseded):
+            older.run("true")
+
+
+def test_a_secret_that_truncation_cuts_stays_out(client):
+    with client.create(secrets={"S": "abcdefghijklmnopqrst"}) as sb:
+        sb.run("printf $S; seq 99; printf $S", max_output=30)
+    assert sb.trajectory()[0].result.stdout == "*" * 30

@@ -28,6 +28,8 @@ class Settings(BaseSettings):
     """For all its sandboxes together. By default nine tenths of the host's."""
     reclaim_after: float = 30
     """Seconds of idleness after which a sandbox's memory goes to swap, if there is any. 0 turns that off."""
+    trajectory_size: Size | None = None
+    """For all trajectories; past it the oldest steps go. By default a quarter of the free disk, up to 50 GiB."""
     node_timeout: float = 30
     """Seconds of silence after which a node's sandboxes are lost."""
 

@@ -1,5 +1,6 @@
 """Lifecycle on the bus."""
 
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -11,6 +12,7 @@ from dsec_lifecycle.queries import Queries
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_lifecycle.upkeep import Upkeep
 from dsec_schemas import streams, subjects
+from dsec_schemas.fields import GIB
 
 
 @asynccontextmanager
@@ -20,7 +22,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     scheduler = Scheduler(bus.nats, journal)
     admission = Admission(journal, scheduler)
     upkeep = Upkeep(bus.nats, journal, scheduler, settings.node_timeout)
-    await journal.open()
+    await journal.open(settings.trajectory_size or min(50 * GIB, shutil.disk_usage(settings.home).free // 4))
     for batch in dict.fromkeys(sandbox.batch for sandbox in journal.state.live.values() if not sandbox.settled):
         scheduler.add(batch)
     bus.listen(subjects.heartbeat("*"), upkeep.hear)

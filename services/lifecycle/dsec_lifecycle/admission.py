@@ -12,6 +12,7 @@ from dsec_schemas.errors import Error, InvalidRequest, KeyInUse, NotFound, Traje
 from dsec_schemas.sandboxes import Create, Spec, Wait, batch_id
 from dsec_schemas.state import Batch
 
+GRADER_IDLE = 120.0
 MAY_DIFFER_IN_REPLAY = ("secrets", "labels", "idle_timeout", "pause_timeout")
 
 
@@ -59,7 +60,10 @@ class Admission:
         parent = self._state.sandboxes.get(request.origin.sandbox)
         if not parent or parent.batch.project != project or parent.started_at is None:
             raise NotFound(f"there is no sandbox {request.origin.sandbox} to fork")
-        return parent.batch.spec.model_copy(update={"origin": request.origin, "key": request.key, "entrypoint": False})
+        own: dict[str, object] = {"origin": request.origin, "key": request.key, "entrypoint": False}
+        if request.origin.grader:
+            own |= {"layers": request.layers, "network": request.network, "secrets": {}, "idle_timeout": GRADER_IDLE}
+        return parent.batch.spec.model_copy(update=own)
 
     def _holder(self, project: str, spec: Spec, request: Create) -> Batch | None:
         """The sandbox that already has this key, if it is to answer this request."""
@@ -67,7 +71,9 @@ class Admission:
             return None
         sandbox = batch.sandboxes[0]
         other = [name for name in Spec.model_fields if getattr(spec, name) != getattr(batch.spec, name)]
-        if request.replay and (sandbox.used or sandbox.phase not in ("stopping", "ended")):
+        if request.replay and (
+            sandbox.used or (request.origin and sandbox.started_at) or sandbox.phase not in ("stopping", "ended")
+        ):
             for name in other:
                 if name in request.model_fields_set and name not in MAY_DIFFER_IN_REPLAY:
                     then, now = (getattr(one, name) for one in (batch.spec, spec))

@@ -1,5 +1,6 @@
 """Pages of the event log and of trajectories, for clients, who have no rights on JetStream itself."""
 
+import re
 from typing import Any
 
 import orjson
@@ -11,7 +12,7 @@ from dsec_schemas import streams, subjects, wire
 from dsec_schemas.errors import NotFound
 from dsec_schemas.events import EventPage, ReadEvents
 from dsec_schemas.fields import new_id
-from dsec_schemas.sandboxes import LONG_POLL, PAGE
+from dsec_schemas.sandboxes import LONG_POLL, PAGE, shard_of
 from dsec_schemas.trajectories import ReadSteps, StepPage
 
 
@@ -27,7 +28,7 @@ async def read_events(journal: Journal, project: str, request: ReadEvents) -> Ev
     name = f"page-{new_id()}"
     config = ConsumerConfig(
         name=name,
-        filter_subject=subjects.event(project, "*", "*", "*", "*"),
+        filter_subject=subjects.event(project, _shard(request.sandbox), "*", "*", request.type or "*"),
         deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
         opt_start_seq=after + 1,
         ack_policy=AckPolicy.EXPLICIT,
@@ -55,6 +56,10 @@ async def read_events(journal: Journal, project: str, request: ReadEvents) -> Ev
             items.append({"sequence": after, **event})
     more = len(messages) < pending
     return EventPage(items=items, next=after if more else max(after, end), more=more)
+
+
+def _shard(sandbox_id: str | None) -> int | str:
+    return shard_of(sandbox_id) if sandbox_id and re.match("[0-9a-f]{2}", sandbox_id) else "*"
 
 
 def _concerns(event: dict[str, Any], sandbox_id: str) -> bool:

@@ -15,9 +15,9 @@ from nats.aio.msg import Msg
 from nats.js.api import ConsumerConfig, DeliverPolicy
 
 from dsec_common.changes import Changes
-from dsec_common.event_log import append
+from dsec_common.event_log import append, store
 from dsec_common.service import background
-from dsec_schemas import events, streams, subjects
+from dsec_schemas import events, streams, subjects, wire
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.sandboxes import SHARDS
 from dsec_schemas.state import State
@@ -40,18 +40,23 @@ class Journal:
         """False while it replays what earlier processes saw."""
         return self.position >= self._epoch > 0
 
-    async def open(self) -> None:
+    async def open(self, trajectory_bytes: int) -> None:
         """Claim every shard, and replay the log up to that claim."""
-        for config in streams.CONFIGS:
-            await self.stream.add_stream(config)
+        await self._declare(trajectory_bytes)
         self._epoch = await append(self.bus, events.Claimed(shards=list(range(SHARDS))), patience=0)
         background(self._follow(), vital=True)
         while not await self.moved.until(lambda: self.live, 10):
             log.info("replayed %d of %d events", self.position, self._epoch)
 
+    async def _declare(self, trajectory_bytes: int) -> None:
+        known = {info.config.name for info in await self.stream.streams_info()}
+        for config in streams.configs(trajectory_bytes):
+            await (self.stream.update_stream if config.name in known else self.stream.add_stream)(config)
+
     def write(self, event: events.AnyEvent) -> asyncio.Task[int]:
+        """Raises `InvalidRequest`, and changes nothing, if the event is too large."""
         event.epoch = self._epoch
-        written = background(append(self.bus, event, patience=0), vital=True)
+        written = background(store(self.bus, event.subject, wire.encode(event), patience=0), vital=True)
         self._apply(event)
         return written
 

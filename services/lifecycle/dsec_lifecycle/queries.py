@@ -92,6 +92,7 @@ class Queries:
             if not sandbox.settled:
                 return Outcomes(items=items, waiting_for=None if items else self._scheduler.reason(sandbox))
             items.append(_outcome(sandbox))
+            items[-1].joined = wait.request != batch.requests[0] or None
             if (size := size + (len(problem.message) if (problem := items[-1].problem) else 0)) > wire.CHUNK // 8:
                 break
         return Outcomes(items=items)

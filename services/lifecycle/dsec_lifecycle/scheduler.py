@@ -64,6 +64,21 @@ def _line_key(batch: Batch) -> Hashable:
     )
 
 
+def _adds_layers(batch: Batch) -> bool:
+    return bool(batch.spec.origin and batch.spec.origin.grader and batch.spec.layers)
+
+
+def _on_top(below: Root, whole: Root, added: list[str]) -> Root:
+    """A grader's root: exactly its parent's layers, and then the new ones."""
+    for name in added:
+        if whole.digests[name] in below.digests.values():
+            raise InvalidRequest(f"the sandbox already has the layer {name}, so that cannot be laid over its changes")
+    layers = below.layers + [digest for digest in whole.layers if digest not in below.layers]
+    return Root(
+        layers=layers, config=below.config, digests=below.digests | {name: whole.digests[name] for name in added}
+    )
+
+
 class Scheduler:
     def __init__(self, nats: Client, journal: Journal) -> None:
         self._nats, self._journal = nats, journal
@@ -74,7 +89,7 @@ class Scheduler:
 
     def add(self, batch: Batch, admitted: Awaitable[object] | None = None) -> None:
         waiting = self.waiting[batch.id] = Waiting(batch, root=batch.root)
-        if parent := self._parent(batch):
+        if (parent := self._parent(batch)) and not _adds_layers(batch):
             waiting.root = parent.batch.root
         background(self._prepare(waiting, admitted), vital=True)
 
@@ -96,7 +111,10 @@ class Scheduler:
 
     async def _resolve(self, waiting: Waiting) -> None:
         spec, project = waiting.batch.spec, waiting.batch.project
-        request = Resolve(image=spec.image, layers=spec.layers)
+        request, parent = Resolve(image=spec.image, layers=spec.layers), self._parent(waiting.batch)
+        if below := parent.batch.root if parent else None:
+            base, *others = (name if "@" in name else f"{name}@{digest}" for name, digest in below.digests.items())
+            request = Resolve(image=base, layers=[*others, *spec.layers])
         # While an image is being built, the requests for it ask one at a time.
         key = (project, spec.image, *spec.layers)
         async with (
@@ -104,7 +122,8 @@ class Scheduler:
         ):
             try:
                 reply = await bus.ask(self._nats, subjects.images(project, "resolve"), request, Resolved, 5)
-                waiting.root, waiting.reason = reply.root, reply.waiting_for or "its image to be built"
+                waiting.root = _on_top(below, reply.root, spec.layers) if below and reply.root else reply.root
+                waiting.reason = reply.waiting_for or "its image to be built"
             except bus.Unanswered:
                 waiting.reason = "imagefs to answer"
                 await asyncio.sleep(RETRY_PAUSE)
@@ -198,7 +217,10 @@ class Scheduler:
                     attempt=attempt,
                     ticket=share.ticket,
                 )
-                self._journal.write(order)
+                try:
+                    self._journal.write(order)
+                except InvalidRequest as error:
+                    return self.close(group, "failed", InvalidRequest(f"the request and the image's config: {error}"))
         return None
 
     def stop(self, sandboxes: Iterable[Sandbox]) -> None:

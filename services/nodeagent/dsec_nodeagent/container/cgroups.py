@@ -173,7 +173,8 @@ class Group:
     def reached_memory_limit(self, size: int) -> bool:
         """If not, a kill for lack of memory was for the host's sake."""
         if "memory" in self._tree.v1:
-            return int(read(f"{self.path('memory')}/memory.max_usage_in_bytes")) >= size * 0.95
+            peaks = [f"{self.path('memory')}/memory.{kind}max_usage_in_bytes" for kind in ("", "memsw.")]
+            return max(int(read(peak)) for peak in peaks if os.path.exists(peak)) >= size * 0.95
         return _count(f"{self.unified}/memory.events", "oom") > 0
 
     async def freeze(self) -> None:

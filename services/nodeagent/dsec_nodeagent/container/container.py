@@ -16,7 +16,8 @@ from dsec_common.service import background
 from dsec_nodeagent.container import cgroups, disks
 from dsec_nodeagent.container.child import Child
 from dsec_nodeagent.container.clock import Clock
-from dsec_schemas.errors import Error
+from dsec_nodeagent.container.slow import slowly
+from dsec_schemas.errors import Error, InvalidRequest
 from dsec_schemas.usage import Usage
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ class Container:
         self.cpus: int | None = None
         """How many it is shown, if not all of the host's."""
         self.own_core = False
+        self.network: int | None = None
+        """Another container's network namespace, which its processes join instead of its own."""
         self.clock = Clock()
         self._holds = self._commands = 0
         self._last_end, self._closing = -math.inf, False
@@ -68,6 +71,8 @@ class Container:
         self._closing = True
         await self._expect_nothing()
         await self._runtime.destroy(self)
+        if self.network is not None:
+            os.close(self.network)
 
     def usage(self) -> Usage:
         usage = self.group.usage()
@@ -86,7 +91,7 @@ class Container:
 
     async def pause(self) -> int:
         await self._hold()
-        return await asyncio.to_thread(self.group.reclaim) if self.group.memory() >= WORTH_RECLAIMING else 0
+        return await slowly(self.group.reclaim) if self.group.memory() >= WORTH_RECLAIMING else 0
 
     def resume(self) -> None:
         self._holds -= 1
@@ -102,9 +107,17 @@ class Container:
         finally:
             self.resume()
 
-    async def copy_changes(self) -> "Frozen":
+    async def copy_changes(self, above: int) -> "Frozen":
         """Call while it stands still."""
-        return await self._runtime.copy(self.disk)
+        frozen = await self._runtime.new_frozen(self.disk.size, above)
+        await slowly(disks.copy, f"{self.disk.path}/upper", frozen.path)
+        return frozen
+
+    async def protect(self, paths: list[str]) -> None:
+        """Before any of its own code runs."""
+        missing, _ = await self._launcher.call("protect", (self.blank.pid, paths))
+        if missing:
+            raise InvalidRequest(f"protect: the sandbox has no {missing[0]}")
 
     def new_cgroup(self) -> str:
         """For one command. Also removes those of earlier commands whose background jobs have ended."""
@@ -125,6 +138,7 @@ class Container:
                 cgroup = self.new_cgroup()
                 undo.callback(self.leave_cgroup, cgroup)
                 fds = [self.blank.pidfd, self.blank.user_namespace, theirs.fileno()]
+                fds += [] if self.network is None else [self.network]
                 pid, _ = await self._launcher.call("start", (cgroup, self.group.v1_tasks, visible), fds)
             undo.pop_all()
         return Child(pid, ours, cgroup, self.leave_cgroup)

@@ -142,12 +142,12 @@ def lay_out(path: Path) -> None:
     os.mkdir(f"{path}/work")
 
 
-def copy(source: Disk, target: Disk) -> None:
+def copy(source: str, target: str) -> None:
     """With overlayfs' whiteouts and marks. The source must stand still: `cp` then follows no link."""
-    argv = ["cp", "-aT", "--preserve=xattr", f"{source.path}/upper", f"{target.path}/upper"]
+    argv = ["cp", "-aT", "--preserve=xattr", source, target]
     done = subprocess.run(argv, env=_ENV, capture_output=True)
     if done.returncode:
-        cause = done.stderr.decode(errors="replace").replace(f"{source.path}/upper", "")
+        cause = done.stderr.decode(errors="replace").replace(source, "")
         raise InvalidRequest(f"cannot copy the sandbox's files: {cause[:200]} ... {cause[-100:]}")
 
 

@@ -17,9 +17,14 @@ from dsec_nodeagent.launcher.serve import MAX_MESSAGE
 from dsec_schemas.errors import InfrastructureError
 
 _PATH = sorted({str(Path(package.__path__[0]).parent) for package in (dsec_common, dsec_nodeagent, dsec_schemas)})
-_MAIN = "import sys; sys.path += sys.argv[1:]; from {} import main; main()"
 _IN_FLIGHT = 4
 """Few enough that the socket always has room, so sending never blocks."""
+
+
+def small_python(module: str) -> list[str]:
+    """The command that runs a module's `main` with the standard library and our own code alone, which starts fast."""
+    code = f"import sys; sys.path += sys.argv[1:]; from {module} import main; main()"
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, *_PATH]
 
 
 class Launcher:
@@ -41,7 +46,7 @@ class Launcher:
         if self._socket is None:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:
-                argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _MAIN.format(self.module), *_PATH]
+                argv = small_python(self.module)
                 self._process = subprocess.Popen(argv, stdin=theirs.fileno(), env={}, cwd="/")
             ours.send(marshal.dumps(self._settings))
             asyncio.get_running_loop().add_reader(ours.fileno(), self._receive, ours)

@@ -21,6 +21,7 @@ from dsec_nodeagent.container.child import exited
 from dsec_nodeagent.container.container import SHELLS, Blank as Blank, Container as Container
 from dsec_nodeagent.container.ids import IdRanges
 from dsec_nodeagent.container.launcher import Launcher
+from dsec_nodeagent.container.slow import slowly
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.sandboxes import Limits, Spec
 
@@ -59,6 +60,8 @@ class Frozen:
     """A copy of a sandbox's writable layer, which forks share as a lower one. It lasts while anything refers to it."""
 
     path: str
+    above: int
+    """How many of the image's layers lie below it."""
 
 
 class Runtime:
@@ -115,7 +118,7 @@ class Runtime:
             blank = await self._blanks.take()
             undo.push_async_callback(self._end, blank)
             paths = self.lower(layers, frozen)
-            arguments = (blank.pid, blank.first_id, paths, str(disk.path), spec.memory, cpus, [*SHELLS, cwd])
+            arguments = (blank.pid, blank.first_id, paths, str(disk.path), spec.memory, cpus, [*SHELLS, f"{cwd}/."])
             found, _ = await self.launcher.call("mount_root", arguments, [blank.user_namespace])
             undo.pop_all()
         # A moment later, so that the refill does not compete with this sandbox's first command.
@@ -125,13 +128,15 @@ class Runtime:
         return container
 
     def lower(self, layers: Sequence[str], frozen: Sequence["Frozen"]) -> list[str]:
-        return [os.path.join(self._layer_dir, digest) for digest in layers] + [copy.path for copy in frozen]
+        paths = [os.path.join(self._layer_dir, digest) for digest in layers]
+        for copy in reversed(frozen):
+            paths.insert(copy.above, copy.path)
+        return paths
 
-    async def copy(self, source: disks.Disk) -> "Frozen":
-        disk, loop = await self._disk_stock(source.size).take(), asyncio.get_running_loop()
-        frozen = Frozen(f"{disk.path}/upper")
+    async def new_frozen(self, size: int, above: int) -> "Frozen":
+        disk, loop = await self._disk_stock(size).take(), asyncio.get_running_loop()
+        frozen = Frozen(f"{disk.path}/upper", above)
         weakref.finalize(frozen, loop.call_soon_threadsafe, lambda: background(self._recycle(disk)))
-        await asyncio.to_thread(disks.copy, source, disk)
         return frozen
 
     def _restock(self, stock: Stock[disks.Disk]) -> None:
@@ -160,7 +165,7 @@ class Runtime:
 
     async def _recycle(self, disk: disks.Disk) -> None:
         if sum(len(stock.ready) for stock in self._disk_stocks.values()) >= MAX_SPARE_DISKS:
-            await asyncio.to_thread(disks.destroy, disk.path)
+            await slowly(disks.destroy, disk.path)
         elif await asyncio.to_thread(disks.wipe, disk):
             self._disk_stock(disk.size).ready.append(disk)
 
@@ -169,4 +174,4 @@ class Runtime:
         self.tree.prune(self._keeper_id)
         for size, stock in list(self._disk_stocks.items()):
             while len(stock.ready) > (SPARES if size == Limits().disk else 0):
-                await asyncio.to_thread(disks.destroy, stock.ready.popleft().path)
+                await slowly(disks.destroy, stock.ready.popleft().path)

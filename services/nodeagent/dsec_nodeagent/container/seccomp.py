@@ -18,8 +18,8 @@ ALLOWED = {
         inotify_add_watch inotify_init inotify_init1 inotify_rm_watch ioctl lchown lgetxattr link linkat listxattr
         llistxattr lremovexattr lseek lsetxattr lstat mkdir mkdirat mknod mknodat newfstatat open openat openat2
         pipe pipe2 pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead readlink readlinkat readv
-        removexattr rename renameat renameat2 rmdir sendfile setxattr splice stat statfs statx symlink symlinkat
-        sync_file_range syncfs tee truncate umask unlink unlinkat utime utimensat utimes write writev
+        removexattr rename renameat renameat2 rmdir setxattr stat statfs statx symlink symlinkat
+        sync_file_range syncfs truncate umask unlink unlinkat utime utimensat utimes write writev
         io_cancel io_destroy io_getevents io_pgetevents io_setup io_submit""",
     "memory": """
         brk get_mempolicy madvise map_shadow_stack mbind membarrier memfd_create mincore mlock mlock2 mlockall mmap
@@ -85,6 +85,11 @@ def _allowlist() -> Iterator[Rule]:
     yield allow, " ".join([*ALLOWED.values(), LAUNCHER_ONLY, "clone3"])
     yield deny, FORBIDDEN
     yield pyseccomp.ERRNO(0), "sync"  # it would flush every other sandbox's disk too
+    # These hold a pipe's lock while they wait for a socket or a terminal, which would block the keeper at its
+    # other end. Callers take this error as "copy it yourself". With an offset, the source is a file.
+    yield pyseccomp.ERRNO(errno.EINVAL), "splice tee"
+    yield pyseccomp.ERRNO(errno.EINVAL), "sendfile", argument(2, pyseccomp.EQ, 0)
+    yield allow, "sendfile", argument(2, pyseccomp.NE, 0)
     yield allow, "clone", argument(0, pyseccomp.MASKED_EQ, sum(NAMESPACES), 0)
     for flag in NAMESPACES:
         yield deny, "clone", argument(0, pyseccomp.MASKED_EQ, flag, flag)

@@ -57,10 +57,14 @@ class Host:
     runtime: Runtime
     checkpoints: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
 
-    def offer(self, op: Operation, checkpoint: object) -> None:
-        """Answer a `fork` operation. The checkpoint lasts while that is held or a child refers to it."""
+    def hold(self, op: Operation, checkpoint: object) -> str:
+        """Returns its id. The checkpoint lasts while the operation is held or a child refers to it."""
         self.checkpoints[name := new_id()] = op.holds = checkpoint
-        op.print(0, name.encode())
+        return name
+
+    def offer(self, op: Operation, checkpoint: object) -> None:
+        """Answer a `fork` operation."""
+        op.print(0, self.hold(op, checkpoint).encode())
 
     def origin(self, order: Assigned) -> Any:
         """The checkpoint that a fork starts from, or None if the order is not for a fork."""

@@ -1,6 +1,7 @@
 """The container backend."""
 
 import asyncio
+import os
 from collections.abc import Callable
 
 from dsec_nodeagent.keeper import process, states
@@ -8,9 +9,9 @@ from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.machine import Machine, working_directory
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.keeper.shell import Shell
-from dsec_schemas.errors import InvalidRequest, QuotaExceeded
+from dsec_schemas.errors import InvalidRequest, NotFound, QuotaExceeded
 from dsec_schemas.events import Assigned
-from dsec_schemas.operations import Call, Changes, Checkpoint, Exit, FileCall, Screen, Start
+from dsec_schemas.operations import Call, Changes, Checkpoint, Exit, FileCall, Screen, Sieve, Start
 
 MAX_SHELLS = 64
 
@@ -22,17 +23,23 @@ class ContainerRunner:
         self._shells: dict[str, Shell] = {}
 
     async def prepare(self) -> None:
-        """Check the user and make the working directory."""
+        """Check the user, make the working directory, and set the guards."""
         machine = self.machine
-        if machine.user or machine.cwd not in self._container.found:
+        if machine.user or f"{machine.cwd}/." not in self._container.found:
             op = Operation(Start(op="prepare-0", action=FileCall(kind="stat", path="/")), b"")
             await process.run_call(machine, op, {"kind": "prepare", "path": "", "mode": None})
+        if machine.spec.protect:
+            await self._container.protect(machine.spec.protect)
+        if other := self._lineage.network_of:
+            if other not in self._host.runtime.containers.values():
+                raise NotFound("the sandbox ended before its grader started")
+            self._container.network = os.open(f"/proc/{other.blank.pid}/ns/net", os.O_RDONLY)
 
     async def run(self, op: Operation) -> Exit:
         if isinstance(op.action, Screen | Call):
             needed = "vm" if isinstance(op.action, Screen) else "fncall"
             raise InvalidRequest(f'{op.action.kind} needs a sandbox with backend="{needed}"')
-        if isinstance(op.action, Changes | Checkpoint):
+        if isinstance(op.action, Changes | Checkpoint | Sieve):
             await self._look_back(op, op.action)
             return op.done()
         if not op.command:
@@ -45,9 +52,15 @@ class ContainerRunner:
             self._shells[name] = Shell(self.machine)
         return await self._shells[name].run(op, op.command)
 
-    async def _look_back(self, op: Operation, action: Changes | Checkpoint) -> None:
+    async def _look_back(self, op: Operation, action: Changes | Checkpoint | Sieve) -> None:
         if isinstance(action, Changes):
-            await states.print_changes(self._host.runtime, self.machine, self._lineage, op, action)
+            await states.compare(self._host.runtime, self.machine, self._lineage, op, action)
+            return
+        if isinstance(action, Sieve):
+            grader, sieved = await states.sieve(self._host.runtime, self.machine, self._lineage, op, action)
+            op.violations += [("dropped", f"{path}: {reason}") for path, reason in sieved.steering.items()]
+            sieved.checkpoint = self._host.hold(op, grader)
+            op.print(0, sieved.model_dump_json().encode())
             return
         shells = {shell.pid for shell in self._shells.values() if shell.pid}
         child = await states.checkpoint(self.machine, self._lineage, action, shells)

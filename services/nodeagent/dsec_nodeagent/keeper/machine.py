@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import time
 from collections import deque
@@ -24,6 +25,7 @@ THREAD_COUNTS = ("OMP_NUM_THREADS", "GOMAXPROCS", "RAYON_NUM_THREADS")
 """For those that count the CPUs that they may be scheduled on, which is all of them. `nproc` reads the first."""
 KILLED, TIMED_OUT, CANNOT_RUN, NOT_FOUND = 128 + signal.SIGKILL, 124, 126, 127
 MAX_LINGERING = 128
+NO_ROOM = 1 << 20
 
 
 def working_directory(spec: Spec, root: Root) -> str:
@@ -86,6 +88,10 @@ class Machine:
         """How a process ended. Raises if the platform had a hand in it."""
         if problem := layer_health.problem(self._node_dir, self.root.layers, watch.date, watch.timed_out):
             raise InfrastructureError(problem)
+        if ending.code and shutil.disk_usage(self._node_dir).free < NO_ROOM:
+            raise InfrastructureError(
+                "the node's own disk is full, so a write may have failed within the sandbox's limit"
+            )
         group, report = self.container.group, ending.report
         short = self.container.tree.shortages() > watch.shortages
         if (ending.code or short) and group.oom_kills() > watch.oom_kills:
@@ -97,7 +103,7 @@ class Machine:
             return "timeout"
         if report and report.errno in (errno.ENOMEM, errno.EAGAIN) and report.stage == "enter":
             return "crashed"
-        if report and (report.stage == "enter" or not report.errno):
+        if report and report.stage == "enter":
             raise InfrastructureError(f"cannot start a process in the sandbox: {report.message}")
         return "signaled" if ending.signaled else "exited"
 

@@ -10,6 +10,7 @@ from dsec_nodeagent.keeper.output import WINDOW, Copy, Output
 from dsec_nodeagent.keeper.pipes import Input, Source
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, NotFound
+from dsec_schemas.events import ViolationKind
 from dsec_schemas.operations import Command, Connect, Control, Exit, Progress, Read, Start, Write, Written
 from dsec_schemas.sandboxes import LONG_POLL
 
@@ -29,6 +30,7 @@ class Operation:
         self.given = Copy()
         self.taken = None if isinstance(self.action, Command | Connect) else Copy()
         """The input, and the output that `outputs` does not keep, for the trajectory."""
+        self.violations: list[tuple[ViolationKind, str]] = []
         self.holds: object = None
         """What is to last for as long as the operation is held."""
         self.input = Input(b"", False, self.changes.announce)
@@ -74,8 +76,10 @@ class Operation:
         """Take all the input, for the trajectory's sake alone."""
         self.started, self.on_cancel = True, self.changes.announce
         self.input.connect(os.open(os.devnull, os.O_WRONLY))
-        if not await self.changes.until(lambda: self.input.ended or self.cancelled, 600) or self.cancelled:
-            raise NotFound("the value did not arrive whole")
+        while not await self.changes.until(lambda: self.input.ended or self.cancelled, 3600):
+            pass
+        if self.cancelled:
+            raise NotFound("no value came")
 
     def done(self) -> Exit:
         """The end of an operation that has no exit code of its own."""

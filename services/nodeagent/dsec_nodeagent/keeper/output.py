@@ -42,8 +42,11 @@ class Output:
         return len(self._head) + len(self._tail)
 
     def __bytes__(self) -> bytes:
+        return b"".join(self.kept())
+
+    def kept(self) -> tuple[bytes, bytes]:
         """The head and the tail, as a reader gets them who comes at the end."""
-        return b"".join((self._head, memoryview(self._tail)[max(0, len(self._tail) - self._tail_limit) :]))
+        return bytes(self._head), bytes(memoryview(self._tail)[max(0, len(self._tail) - self._tail_limit) :])
 
     @property
     def full(self) -> bool:

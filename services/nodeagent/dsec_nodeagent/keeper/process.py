@@ -136,6 +136,8 @@ async def run_call(machine: Machine, op: Operation, request: dict[str, Any]) -> 
             if time.monotonic() - op.touched > ABANDONED and request["kind"] != "listen":
                 child.kill()
     ending = child.ended.result()
+    if op.cancelled:
+        raise errors.NotFound(f"{request['kind']}: the client gave it up")
     status = machine.status(watch, ending)
     if ending.report:
         raise errors.of_errno(ending.report.errno)(f"{request['kind']}: {ending.report.message}")

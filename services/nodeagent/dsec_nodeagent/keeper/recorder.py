@@ -8,10 +8,11 @@ from nats.aio.client import Client
 
 from dsec_common.event_log import store
 from dsec_nodeagent.keeper.operation import Operation
+from dsec_nodeagent.keeper.output import Output
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error
 from dsec_schemas.operations import Command, Exit, Start
-from dsec_schemas.trajectories import INLINE, Claim, Step, describe, placeholder
+from dsec_schemas.trajectories import INLINE, MAX_SANDBOX, Claim, Step, describe, placeholder
 
 PATIENCE = 60.0
 MAX_CALL = 500
@@ -27,21 +28,33 @@ class Recorder:
             for form in dict.fromkeys((value.encode(), orjson.dumps(value)[1:-1], repr(value)[1:-1].encode()))
             if value
         ]
-        self._count = 0
+        self._count = self._logged = 0
         self._running: dict[str, Step] = {}
         self._broken_off: dict[int, Step] = {}
 
-    def _redact(self, data: bytes) -> bytes:
+    def redact(self, data: bytes) -> bytes:
         for value, stand_in in self._secrets:
             data = data.replace(value, stand_in)
         return data
+
+    def _kept(self, output: Output) -> bytes:
+        """Where its middle was dropped, a secret may have been cut in two: blank out what could be a piece."""
+        head, tail = output.kept()
+        if len(head) + len(tail) < output.total:
+            for value, _ in self._secrets:
+                sizes = range(len(value) - 1, 3, -1)
+                if size := next((size for size in sizes if head.endswith(value[:size])), 0):
+                    head = head[:-size] + b"*" * size
+                if size := next((size for size in sizes if tail.startswith(value[-size:])), 0):
+                    tail = b"*" * size + tail[size:]
+        return head + tail
 
     def begin(self, request: Start) -> None:
         if request.repeats in self._broken_off:
             index = self._broken_off.pop(request.repeats).index
         else:
             index, self._count = self._count, self._count + 1
-        call = self._redact(describe(request.action).encode()).decode()[:MAX_CALL]
+        call = self.redact(describe(request.action).encode()).decode()[:MAX_CALL]
         self._running[request.op] = Step(
             index=index,
             op=request.op,
@@ -67,20 +80,25 @@ class Recorder:
         parts = [
             op.action.__pydantic_serializer__.to_json(op.action, exclude_none=True),
             b"".join(op.given.blocks),
-            b"".join(op.taken.blocks) if op.taken else bytes(stdout),
-            bytes(stderr),
+            b"".join(op.taken.blocks) if op.taken else self._kept(stdout),
+            self._kept(stderr),
         ]
         step = begun.model_copy()
         step.ended_at = time.time()
         step.truncated = not op.taken and len(parts[2]) + len(parts[3]) < stdout.total + stderr.total
-        step.whole = op.given.whole and (not op.taken or op.taken.whole)
+        step.whole, step.whole_input = not op.taken or op.taken.whole, op.given.whole
         if isinstance(end, Exit):
             step.exit = end
         else:
             step.problem = wire.Problem.of(end)
-            step.problem.message = self._redact(step.problem.message.encode()).decode()
-        first, second, third, fourth = map(self._redact, parts)
+            step.problem.message = self.redact(step.problem.message.encode()).decode()
+        if self._logged > MAX_SANDBOX and sum(map(len, parts)) > INLINE:
+            step.whole_input &= not parts[1]
+            step.whole &= not (parts[2] or parts[3] or op.action.kind == "record")
+            parts = [parts[0], b"", b"", b""]
+        first, second, third, fourth = map(self.redact, parts)
         step.sizes, body = (len(first), len(second), len(third), len(fourth)), b"".join((first, second, third, fourth))
+        self._logged += len(body)
         try:
             if len(body) > INLINE:
                 chunks = (body[start : start + wire.CHUNK] for start in range(0, len(body), wire.CHUNK))

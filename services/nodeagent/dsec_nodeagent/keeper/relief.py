@@ -14,6 +14,7 @@ from dsec_common.settings import Settings
 from dsec_nodeagent.capacity import PAUSE_AT, RECLAIM_AT, REFUSE_AT, meminfo, memory_budget
 from dsec_nodeagent.container.container import WORTH_RECLAIMING
 from dsec_nodeagent.container.runtime import Runtime
+from dsec_nodeagent.container.slow import slowly
 from dsec_nodeagent.keeper.sandbox import Sandbox
 
 CALM_TICK, SHORT_TICK = 0.5, 0.1
@@ -61,7 +62,7 @@ class Relief:
                 cpu = container.group.cpu_seconds()
                 empty = container.group.memory() < WORTH_RECLAIMING
                 if not empty and now - then < sandbox.idle_for and cpu - cpu_then < (now - then) * QUIET:
-                    await asyncio.to_thread(container.group.reclaim)
+                    await slowly(container.group.reclaim)
                     empty = True
                 self._seen[sandbox] = now, cpu, empty
             await asyncio.sleep(0)

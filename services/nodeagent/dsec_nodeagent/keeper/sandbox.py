@@ -16,7 +16,7 @@ from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.keeper.recorder import Recorder
 from dsec_schemas import events, operations as ops, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded, Superseded
-from dsec_schemas.trajectories import Claim
+from dsec_schemas.trajectories import Claim, describe
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=ops.Request)
@@ -24,9 +24,12 @@ R = TypeVar("R", bound=ops.Request)
 MAX_RUNNING, MAX_FILE_CALLS = 256, 16
 """At once, in one sandbox. More wait their turn."""
 
+MAX_VIOLATIONS = 50
 ENTRYPOINT = "entrypoint-0"
 _TRANSFERS = {"read", "write", "list", "upload", "download", "diff", "pack", "record"}
 """Operations that need their client to the end, and that are harmless to do again from the start."""
+_ASLEEP = ops.Checkpoint | ops.Sieve | ops.Record
+"""Operations that leave a paused sandbox paused."""
 
 
 class Sandbox:
@@ -41,6 +44,8 @@ class Sandbox:
         self._use: asyncio.Future[object] | None = None
         self._claim, self._claimant = 0, ""
         self._switching = asyncio.Lock()
+        self._violations: dict[str, set[str]] = {}
+        self._reporting: asyncio.Task[None] | None = None
         self._benched: asyncio.Event | None = None
         self.paused_at: float | None = None
         self._freed = self._busy = 0
@@ -56,8 +61,31 @@ class Sandbox:
         self._busy += change
         self._active = time.monotonic()
 
-    async def report(self, kind: type[events.Report], **fields: Any) -> None:
+    async def report(self, kind: type[events.Report], /, **fields: Any) -> None:
         await append(self._nats, self.order.answer(kind, [self.id], **fields))
+
+    def violation(self, kind: events.ViolationKind, detail: str) -> None:
+        """Each is reported once, and only so many of each kind, so that one kind cannot hide another."""
+        seen = self._violations.setdefault(kind, set())
+        detail = self._recorder.redact(detail.encode(errors="replace")).decode() if self._recorder else detail
+        detail = detail[:500]
+        if detail not in seen and len(seen) <= MAX_VIOLATIONS:
+            seen.add(detail)
+            if len(seen) > MAX_VIOLATIONS:
+                kind, detail = "more", f"further violations of the kind {kind!r} are not recorded"
+            self._reporting = background(self.report(events.Violated, kind=kind, detail=detail))
+
+    async def _note_violations(self, op: Operation, end: ops.Exit | Error) -> None:
+        if isinstance(end, ops.Exit) and end.status in ("oom", "timeout", "crashed"):
+            op.violations.append(
+                ("crash" if end.status == "crashed" else "limit", f"{end.status}: {describe(op.action)}")
+            )
+        elif isinstance(end, QuotaExceeded):
+            op.violations.append(("limit", str(end)))
+        for kind, detail in op.violations:
+            self.violation(kind, detail)
+        if self._reporting:
+            await self._reporting
 
     async def start_entrypoint(self, argv: list[str]) -> None:
         command = ops.Command(command=argv, timeout=30 * 86400, max_output=1 << 20)
@@ -110,7 +138,7 @@ class Sandbox:
     async def _known(self, op_id: str, *, wake: bool = True) -> Operation:
         if not (op := self._ledger.find(op_id)):
             raise NotFound(f"the sandbox has no process {op_id}")
-        if wake and op.end is None and not self._benched:
+        if wake and op.end is None and not self._benched and not isinstance(op.action, _ASLEEP):
             await self._resume()
         return op
 
@@ -201,6 +229,7 @@ class Sandbox:
             end = InfrastructureError(f"the node could not run the operation: {error}")
         op.ran = True
         try:
+            await self._note_violations(op, end)
             if self._recorder:
                 await self._recorder.end(op, op.end or end)
         except Error as error:
@@ -215,11 +244,13 @@ class Sandbox:
         if self.order.spec.key and op.id != ENTRYPOINT:
             self._use = self._use or asyncio.ensure_future(self.report(events.Used))
             await self._use
+        if isinstance(action, ops.Sieve) and self.order.spec.backend != "container":
+            raise InvalidRequest('only a container can be graded sealed or live; pass mode="in_place"')
         if isinstance(action, ops.Record):
             await op.swallow_input()
             return op.done()
         async with self._file_calls if isinstance(action, ops.FileCall) else self._running:
-            if not isinstance(action, ops.Checkpoint):
+            if not isinstance(action, _ASLEEP):
                 await self._resume()
             if self._gone or op.cancelled:
                 raise self._gone or NotFound(f"operation {op.id} was cancelled")

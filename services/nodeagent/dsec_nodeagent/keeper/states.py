@@ -4,19 +4,20 @@ import asyncio
 import json
 import os
 import subprocess
-import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from dsec_nodeagent.container.changes import REFUSED
+from dsec_nodeagent.changes import REFUSED
 from dsec_nodeagent.container.child import Ending, exited
-from dsec_nodeagent.container.runtime import Frozen, Runtime
+from dsec_nodeagent.container.launcher import small_python
+from dsec_nodeagent.container.runtime import Container, Frozen, Runtime
 from dsec_nodeagent.keeper import pipes
 from dsec_nodeagent.keeper.machine import Machine
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_schemas.errors import InfrastructureError, InvalidRequest, QuotaExceeded
 from dsec_schemas.images import MAX_LAYERS
-from dsec_schemas.operations import Changes, Checkpoint
+from dsec_schemas.operations import Changes, Checkpoint, Sieve, Sieved
 
 MAX_STACK = MAX_LAYERS + 18
 ABANDONED = 60.0
@@ -30,6 +31,7 @@ class Lineage:
     frozen: tuple[Frozen, ...] = ()
     baseline: tuple[Frozen, ...] | None = None
     """The same, as it was at the baseline."""
+    network_of: Container | None = None
 
 
 async def checkpoint(machine: Machine, lineage: Lineage, action: Checkpoint, shells: set[int]) -> Lineage:
@@ -44,22 +46,46 @@ async def checkpoint(machine: Machine, lineage: Lineage, action: Checkpoint, she
                 "end them or pass drop_processes=True"
             )
         changed = os.listdir(f"{container.disk.path}/upper")
-        frozen = (*lineage.frozen, await container.copy_changes()) if changed else lineage.frozen
+        frozen = (
+            (*lineage.frozen, await container.copy_changes(len(machine.root.layers))) if changed else lineage.frozen
+        )
     return Lineage(frozen, frozen if action.kind == "baseline" or lineage.baseline is None else lineage.baseline)
 
 
-async def print_changes(runtime: Runtime, machine: Machine, lineage: Lineage, op: Operation, action: Changes) -> None:
+async def sieve(
+    runtime: Runtime, machine: Machine, lineage: Lineage, op: Operation, action: Sieve
+) -> tuple[Lineage, Sieved]:
+    """The lineage of a grader, and what it does not get."""
+    kept, report = await runtime.new_frozen(machine.spec.disk, len(machine.root.layers)), bytearray()
+    action = action.model_copy(update={"cwd": os.path.normpath(os.path.join(machine.cwd, action.cwd or ""))})
+    await compare(runtime, machine, lineage, op, action, report.extend, kept.path)
+    child = Lineage((*(lineage.baseline or ()), kept), None, machine.container if action.share_network else None)
+    return child, Sieved.model_validate_json(report)
+
+
+async def compare(
+    runtime: Runtime,
+    machine: Machine,
+    lineage: Lineage,
+    op: Operation,
+    action: Changes | Sieve,
+    sink: Callable[[bytes], None] | None = None,
+    target: str = "",
+) -> None:
+    """Run `dsec_nodeagent.changes`. It prints to `sink`, or else to the operation."""
     layers, container, watch = machine.root.layers, machine.container, machine.watch()
-    old = runtime.lower(layers, lineage.baseline or () if action.kind == "diff" else ())
+    old = runtime.lower(layers, () if action.kind == "pack" else lineage.baseline or ())
     new = [*runtime.lower(layers, lineage.frozen), f"{container.disk.path}/upper"]
     async with container.standing_still():
         with open(os.memfd_create("job"), "w+") as job, open(os.memfd_create("log"), "w+", errors="replace") as log:
-            json.dump([action.kind, f"{container.disk.path}/work", old, new, action.exclude], job)
+            json.dump([action.model_dump(), f"{container.disk.path}/work", old, new, target], job)
             job.seek(0)
             reader, writer = os.pipe()
-            op.attach(0, source := pipes.Source(reader))
+            source = pipes.Source(reader, sink)
+            if not sink:
+                op.attach(0, source)
             with open(writer, "wb") as output:
-                argv = [sys.executable, "-X", "utf8", "-m", "dsec_nodeagent.container.changes"]
+                argv = small_python("dsec_nodeagent.changes.program")
                 program = subprocess.Popen(argv, stdin=job, stdout=output, stderr=log, env={})
             op.started, op.on_cancel = True, program.kill
             pidfd = os.pidfd_open(program.pid)

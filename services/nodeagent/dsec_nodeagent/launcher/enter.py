@@ -49,7 +49,7 @@ class Confinement:
 
 def start(confinement: Confinement, cgroup: str, v1_tasks: list[str], visible: bool, fds: list[int]) -> int:
     """Returns the child's pid. A child that is not `visible` stays out of the sandbox's pid namespace."""
-    init, user_namespace, channel = fds
+    init, user_namespace, channel, *other_network = fds
     directory = os.open(cgroup, os.O_PATH)
     if visible:
         linux.setns(init, linux.CLONE_NEWPID)
@@ -65,6 +65,8 @@ def start(confinement: Confinement, cgroup: str, v1_tasks: list[str], visible: b
         for path in v1_tasks:  # a thread that moves itself skips the lock that `cgroup.procs` waits on
             kernel.write_file(path, "0")
         linux.setns(init, OWN_NAMESPACES | linux.CLONE_NEWNS)
+        for namespace in other_network:
+            linux.setns(namespace, linux.CLONE_NEWNET)
         linux.unshare(linux.CLONE_NEWCGROUP)
         os.setsid()
         channel, user_namespace = _arrange([], (), channel, user_namespace)
@@ -81,7 +83,7 @@ def start(confinement: Confinement, cgroup: str, v1_tasks: list[str], visible: b
         calls.carry_out(request)
         os._exit(0)
     except BaseException as error:
-        number = (error.errno or errno.EINVAL) if isinstance(error, OSError) else 0
+        number = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None) or errno.EINVAL
         os.write(channel, marshal.dumps((stage, number, calls.describe(error))))
     finally:
         os._exit(FAILED)

@@ -10,7 +10,7 @@ import struct
 
 from dsec_common import linux
 from dsec_nodeagent.fncall import roots
-from dsec_nodeagent.launcher import build, enter, kernel
+from dsec_nodeagent.launcher import build, enter, kernel, protect
 
 MAX_MESSAGE = 1 << 17
 
@@ -46,6 +46,8 @@ def main(confine: type[enter.Confinement] = enter.Confinement) -> None:
             elif verb == "blank":
                 result, user_namespace = build.blank(template, *arguments)
                 attached = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", user_namespace))]
+            elif verb == "protect":
+                result = protect.protect(*arguments)
             elif verb == "renew_root":
                 roots.renew(*arguments)
                 result = None

@@ -1,0 +1,151 @@
+"""Running tests on a sandbox's work, away from the sandbox."""
+
+import base64
+import contextlib
+import dataclasses
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from dsec import junit
+from dsec.channel import Channel
+from dsec.connection import Connection
+from dsec.image_layers import Layers
+from dsec.result import Result
+from dsec_schemas import wire
+from dsec_schemas.errors import InvalidRequest, NotFound, PermissionDenied, QuotaExceeded
+from dsec_schemas.events import EventPage, ReadEvents, ViolationKind
+from dsec_schemas.fields import MIB, AbsolutePath, PathText
+from dsec_schemas.images import ImageInfo, ImageRequest, Reference
+from dsec_schemas.operations import Command, Sieve, Sieved
+from dsec_schemas.sandboxes import Origin
+
+if TYPE_CHECKING:
+    from dsec.sandbox import AsyncSandbox
+
+Mode = Literal["sealed", "live", "in_place"]
+MAX_REPORT, MAX_FETCHED, MAX_OUTPUT = 64 * MIB, 4 * MIB, MIB
+"""The last two keep a grade small enough for one step of the trajectory."""
+
+
+@dataclass(frozen=True, repr=False)
+class Grade(Result):
+    passed: bool = False
+    """The command exited with 0; and with `junit`, some test passed, none failed, and every required one passed."""
+    tests: dict[str, junit.Outcome] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
+    """The changed paths that the grader did not get: at most 1,000 flagged ones and 1,000 others."""
+    flagged: dict[str, str] = field(default_factory=dict)
+    """Those of them that were under `keep` but could steer the test runner, each with the reason."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    sealed: bool = True
+
+    def __repr__(self) -> str:
+        return f"Grade(passed={self.passed}, flagged={self.flagged}, {super().__repr__().removeprefix('Result(')}"
+
+    def to_plain(self) -> dict[str, Any]:
+        plain = dataclasses.asdict(self)
+        plain["files"] = {path: base64.b64encode(data).decode() for path, data in self.files.items()}
+        return plain | {name: plain[name].decode("latin-1") for name in ("stdout_bytes", "stderr_bytes")}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Grade":
+        plain["files"] = {path: base64.b64decode(data) for path, data in plain["files"].items()}
+        return cls(**plain | {name: plain[name].encode("latin-1") for name in ("stdout_bytes", "stderr_bytes")})
+
+
+class Violation(NamedTuple):
+    kind: ViolationKind
+    detail: str
+    at: float
+
+
+class Task(wire.Model):
+    command: Command
+    keep: list[AbsolutePath]
+    layers: list[Reference]
+    junit: PathText | None
+    require: list[str]
+    allow: list[PathText]
+    fetch: list[PathText] = Field(max_length=256)
+    network: list[str]
+    mode: Mode
+
+
+async def violations(connection: Connection, sandbox_id: str) -> list[Violation]:
+    request, found = ReadEvents(sandbox=sandbox_id, type="violated"), []
+    while True:
+        page = await connection.lifecycle("events", request, EventPage)
+        found += [Violation(event["kind"], event["detail"], event["at"]) for event in page.items]
+        if not page.more:
+            return found
+        request.after = page.next
+
+
+async def grade(agent: "AsyncSandbox", task: Task) -> Grade:
+    if task.require and not task.junit:
+        raise InvalidRequest("require needs junit=, the path of the report that the command writes")
+    if task.mode == "in_place":
+        await _unpack(agent, task.layers)
+        return await _examine(agent, task, Sieved())
+    channel: Channel = agent._channel
+    live = task.mode == "live"
+    action = wire.build(Sieve, keep=task.keep, allow=task.allow, cwd=task.command.cwd, share_network=live)
+    if live:
+        await agent.resume()
+    with await channel.operation(action) as op:
+        sieved = wire.decode(Sieved, (await op.run(memoryview(b""))).stdout_bytes)
+        origin = Origin(sandbox=agent.id, checkpoint=sieved.checkpoint, grader=True)
+        (grader,) = await agent._children(1, {"origin": origin, "layers": task.layers, "network": task.network})
+    async with grader:
+        return await _examine(grader, task, sieved)
+
+
+async def _unpack(sandbox: "AsyncSandbox", references: Sequence[str]) -> None:
+    layers = Layers(sandbox._channel.connection)
+    for reference in references:
+        for digest in (await layers.ask("get", ImageRequest(image=reference), ImageInfo)).layers:
+            process = await sandbox.spawn(["tar", "-x", "--no-overwrite-dir", "-C", "/"], user="0")
+            with contextlib.suppress(NotFound):  # it has ended; its result says why
+                async for block in layers.download(digest):
+                    await process.write(block)
+            await process.close_stdin()
+            if not (result := await process.wait()).ok:
+                raise InvalidRequest(f"cannot unpack {reference} with the sandbox's own tar: {result.stderr[-300:]}")
+
+
+async def _examine(sandbox: "AsyncSandbox", task: Task, sieved: Sieved) -> Grade:
+    def located(path: str) -> str:
+        return posixpath.join(task.command.cwd or "", path)
+
+    # What the graded code does to these files is its own doing, so it is no error.
+    unreadable = contextlib.suppress(FileNotFoundError, InvalidRequest, PermissionDenied, QuotaExceeded)
+    if task.junit:
+        with unreadable:  # a report that is already there is the agent's
+            await sandbox.files.remove(located(task.junit), recursive=True, user="0")
+    result = await sandbox._channel.run(task.command)
+    report, files, room = b"", {}, MAX_FETCHED
+    if task.junit:
+        with unreadable:
+            report = await sandbox.files.read(located(task.junit), user="0", max_size=MAX_REPORT)
+    for path in task.fetch:
+        with unreadable:
+            files[path] = await sandbox.files.read(located(path), user="0", max_size=room)
+            room -= len(files[path])
+    tests = junit.outcomes(report, task.require) if task.junit else {}
+    seen = set(tests.values())
+    tests_pass = (
+        "passed" in seen and seen <= {"passed", "skipped"} and all(tests[name] == "passed" for name in task.require)
+    )
+    return Grade(
+        **dataclasses.asdict(result),
+        passed=result.ok and (tests_pass or not task.junit),
+        tests=tests,
+        dropped=sorted([*sieved.outside, *sieved.steering]),
+        flagged=sieved.steering,
+        files=files,
+        sealed=task.mode != "in_place",
+    )
