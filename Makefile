@@ -6,8 +6,8 @@ PACKAGES := busybox-static ca-certificates catatonit e2fsprogs erofs-utils fuse3
 	libfuse3-dev libseccomp2 mmdebstrap nats-server pkg-config python3-dev python3-venv \
 	qemu-utils $(if $(filter x86_64,$(shell uname -m)),qemu-system-x86)
 # For tests and benchmarks alone. A Docker engine that is already installed is never replaced.
-BASELINES := bubblewrap docker-registry g++ iproute2 openssl vde-switch vde-wirefilter \
-	$(if $(shell command -v node),,nodejs) $(if $(filter x86_64,$(shell uname -m)),mtools syslinux syslinux-common) \
+BASELINES := bubblewrap curl docker-registry g++ iproute2 openssl vde-switch vde-wirefilter \
+	$(if $(shell command -v node),,nodejs) $(if $(shell command -v npm),,npm) $(if $(filter x86_64,$(shell uname -m)),mtools syslinux syslinux-common) \
 	$(if $(wildcard /usr/sbin/dockerd /usr/bin/dockerd),,docker.io)
 
 # Tests and benchmarks kill services and read cgroups, so they run as root, and write nothing to the tree.

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dsec_schemas.fields import MIB, AbsolutePath, Environment, Name, PathText, Size, Text
+from dsec_schemas.network import Rules
 from dsec_schemas.sandboxes import Seconds, User
 from dsec_schemas.wire import Message, Model
 
@@ -122,6 +123,13 @@ class Sieved(Model):
     """How many were left out beyond these."""
 
 
+class SetNetwork(Model):
+    """Replace the sandbox's rules. It resumes no paused sandbox."""
+
+    kind: Literal["set_network"] = "set_network"
+    network: Rules
+
+
 class Record(Model):
     """Does nothing but go in the trajectory, with its input."""
 
@@ -129,7 +137,7 @@ class Record(Model):
     name: Annotated[str, Field(max_length=512)]
 
 
-Action = Call | Command | FileCall | Connect | Screen | CloseShell | Changes | Checkpoint | Sieve | Record
+Action = Call | Command | FileCall | Connect | Screen | CloseShell | Changes | Checkpoint | SetNetwork | Sieve | Record
 AnyAction = Annotated[Action, Field(discriminator="kind")]
 
 

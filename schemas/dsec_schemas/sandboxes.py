@@ -3,10 +3,11 @@
 import hashlib
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from dsec_schemas.fields import GIB, KIB, MIB, AbsolutePath, Environment, Name, PathText, Size, Text
 from dsec_schemas.images import MAX_LAYERS, Reference, Root
+from dsec_schemas.network import BACKENDS, Rules, unsupported
 from dsec_schemas.usage import Usage
 from dsec_schemas.wire import Message, Model, Problem
 
@@ -29,12 +30,6 @@ Labels = Annotated[
 ]
 User = Annotated[Text, Field(min_length=1, max_length=128, coerce_numbers_to_str=True)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
-
-
-def _loopback_only(rules: list[str]) -> list[str]:
-    if rules:
-        raise ValueError("this version has no network rules: a sandbox reaches only its own loopback")
-    return rules
 
 
 class Limits(Model):
@@ -60,7 +55,7 @@ class Spec(Limits):
     layers: list[Reference] = Field([], max_length=MAX_LAYERS)
     backend: Backend = "container"
     qos: Qos = "normal"
-    network: Annotated[list[str], AfterValidator(_loopback_only)] = []
+    network: Rules = []
     protect: Annotated[list[AbsolutePath], Field(max_length=256)] = []
     env: Environment = {}
     secrets: Environment = {}
@@ -101,6 +96,8 @@ class Create(Message, Spec):
     def _check(self) -> Self:
         if self.key is not None and self.count > 1:
             raise ValueError("a key names one sandbox, so count must be 1")
+        if self.network and self.backend not in BACKENDS:
+            raise ValueError(unsupported(self.backend))
         if self.replay and self.key is None:
             raise ValueError("replay needs the key of the sandbox to go back to")
         if self.key is not None and not self.trajectory:

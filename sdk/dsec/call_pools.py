@@ -78,7 +78,7 @@ class Group:
         except BaseException:
             await submission.cancel()
             raise
-        pool = Pool(Channel(self._connection, page[0]))
+        pool = Pool(Channel(self._connection, page[0].id))
         if taken and await pool.node() in taken:
             self._pause = min(2 * self._pause, MAX_GROWTH_PAUSE)
             return await pool.stop()

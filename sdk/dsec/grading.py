@@ -88,6 +88,8 @@ async def violations(connection: Connection, sandbox_id: str) -> list[Violation]
 async def grade(agent: "AsyncSandbox", task: Task) -> Grade:
     if task.require and not task.junit:
         raise InvalidRequest("require needs junit=, the path of the report that the command writes")
+    if task.network and task.mode != "sealed":
+        raise InvalidRequest(f"with mode={task.mode!r} the tests have the agent's network; use set_network")
     if task.mode == "in_place":
         await _unpack(agent, task.layers)
         return await _examine(agent, task, Sieved())

@@ -22,7 +22,7 @@ from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, NotFound, SandboxLost, Superseded
 from dsec_schemas.fields import new_id
 from dsec_schemas.images import ImageInfo
-from dsec_schemas.operations import Checkpoint, Command, Pause, Read, Request
+from dsec_schemas.operations import Checkpoint, Command, Pause, Read, Request, SetNetwork
 from dsec_schemas.sandboxes import Create, Info, Origin, Outcome, Stop
 from dsec_schemas.usage import Usage
 
@@ -178,6 +178,10 @@ class AsyncSandbox:
         """Refused connections, changes that grading flagged, limits that it hit, and crashes that it caused."""
         return await grading.violations(self._channel.connection, self.id)
 
+    async def set_network(self, network: Sequence[str]) -> None:
+        """Replace the network rules, at once. Unless that only allows more, it cuts every open connection."""
+        await self._channel.run(wire.build(SetNetwork, network=network))
+
     async def pause(self) -> int:
         """Freeze it and push its memory out; any later operation resumes it. Returns the bytes freed."""
         return 0 if self._over else (await self._channel.ask("pause", Request(), Pause))[0].freed
@@ -263,6 +267,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     fork = blocking_as(list["Sandbox"], AsyncSandbox.fork)
     grade = blocking(AsyncSandbox.grade)
     violations = blocking(AsyncSandbox.violations)
+    set_network = blocking(AsyncSandbox.set_network)
     pause = blocking(AsyncSandbox.pause)
     resume = blocking(AsyncSandbox.resume)
     trajectory = blocking(AsyncSandbox.trajectory)

@@ -70,7 +70,7 @@ def test_an_exception_keeps_only_a_sandbox_with_a_key(client, key, state):
         ({"env": {"A": "x" * 2_000_000}}, dsec.InvalidRequest, "at most"),
         ({"env": {"A": "\U0001f600" * 200_000}}, dsec.InvalidRequest, "at most"),
         ({"cwd": "/etc/passwd"}, dsec.InvalidRequest, "/etc/passwd"),
-        ({"network": ["pypi"]}, dsec.InvalidRequest, "network"),
+        ({"network": ["http://x"]}, dsec.InvalidRequest, "network"),
         ({"memory": "900TiB"}, dsec.InvalidRequest, "no node could ever.*memory"),
         ({"cpu": 4000}, dsec.InvalidRequest, "no node could ever.*cpu"),
         ({"backend": "wasm"}, dsec.InvalidRequest, "backend"),

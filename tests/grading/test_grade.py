@@ -33,7 +33,7 @@ def test_the_grader_has_the_baseline_and_the_kept_changes_alone(client):
         """)
         look = "cat /etc/motd; stat -c %a /w new; ls . d /w; echo $TOKEN; grep -l sleep /proc/*/comm; echo out >out"
         grade = sb.grade(look, keep=["/w/repo/"], cwd="/w/repo", fetch=["out", "absent"])
-        assert grade.stdout.split() == ["set-up", "755", "750", ".:", "d", "hole", "new", "stays", "/w:", "repo", "d:", "conftest.py"]
+        assert " ".join(grade.stdout.split()) == "set-up 755 750 .: d hole new stays /w: repo d: conftest.py"
         assert list(grade.flagged) == ["/w/repo/conftest.py", "/w/repo/d/conftest.py"]
         assert grade.dropped == sorted([*grade.flagged, "/etc/motd", "/w/beside", "/x"])
         assert (grade.passed, grade.sealed, grade.files) == (True, True, {"out": b"out\n"})

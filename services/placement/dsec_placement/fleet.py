@@ -53,8 +53,8 @@ def unfit(node: Heartbeat, ask: Ask) -> str | None:
         return f"it has no {ask.backend} backend"
     if missing := ask.node_labels.items() - node.labels.items():
         return "it lacks the label {}={}".format(*min(missing))
-    for name in Limits.model_fields:
-        if (wanted := getattr(ask.limits, name)) > (most := getattr(node.largest, name)):
+    for name, limit in Limits.model_fields.items():  # a default is nobody's need, so a small node takes it
+        if (wanted := getattr(ask.limits, name)) > (most := getattr(node.largest, name)) and wanted != limit.default:
             return f"{name}={wanted:,} is more than its {most:,}"
     return None
 

@@ -57,6 +57,7 @@ class Container:
         self.cpus: int | None = None
         """How many it is shown, if not all of the host's."""
         self.own_core = False
+        self.network_env: dict[str, str] = {}
         self.network: int | None = None
         """Another container's network namespace, which its processes join instead of its own."""
         self.clock = Clock()

@@ -52,14 +52,19 @@ class Machine:
         self._lingering: deque[Source] = deque()
 
     def request(self, command: Command, argv: list[str]) -> dict[str, Any]:
-        """For the launcher. Later sources of a variable win: ours, the image's, the sandbox's, the command's."""
+        """For the launcher. Later sources of a variable win: ours, image, network rules, sandbox, command."""
         ours = DEFAULT_ENV | {"HOSTNAME": self.container.blank.hostname} | ({"TERM": "xterm"} if command.pty else {})
         if self.container.cpus:
             ours |= dict.fromkeys(THREAD_COUNTS, str(self.container.cpus))
         return {
             "kind": "command",
             "argv": argv,
-            "env": ours | self.root.config.env | self.spec.env | self.spec.secrets | (command.env or {}),
+            "env": ours
+            | self.root.config.env
+            | self.container.network_env
+            | self.spec.env
+            | self.spec.secrets
+            | (command.env or {}),
             "cwd": os.path.join(self.cwd, command.cwd) if command.cwd else self.cwd,
             "user": command.user or self.user,
             "terminal": command.pty is not None,

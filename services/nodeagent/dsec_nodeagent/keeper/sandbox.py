@@ -14,6 +14,7 @@ from dsec_nodeagent.keeper.backend import Runner
 from dsec_nodeagent.keeper.ledger import Ledger
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.keeper.recorder import Recorder
+from dsec_nodeagent.network.control import Network
 from dsec_schemas import events, operations as ops, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded, Superseded
 from dsec_schemas.trajectories import Claim, describe
@@ -33,12 +34,12 @@ _ASLEEP = ops.Checkpoint | ops.Sieve | ops.Record
 
 
 class Sandbox:
-    def __init__(self, sandbox_id: str, order: events.Assigned, runner: Runner, nats: Client) -> None:
+    def __init__(self, sandbox_id: str, order: events.Assigned, runner: Runner, network: Network, nats: Client) -> None:
         self.id, self.order, self._runner, self._nats = sandbox_id, order, runner, nats
         spec = order.spec
         logged = spec.trajectory and spec.backend != "fncall"
         self._recorder = Recorder(nats, order.project, sandbox_id, spec.secrets) if logged else None
-        self._ledger = Ledger()
+        self._network, self._ledger = network, Ledger()
         self._tasks: set[asyncio.Task[None]] = set()
         self._running, self._file_calls = asyncio.Semaphore(MAX_RUNNING), asyncio.Semaphore(MAX_FILE_CALLS)
         self._use: asyncio.Future[object] | None = None
@@ -246,6 +247,9 @@ class Sandbox:
             await self._use
         if isinstance(action, ops.Sieve) and self.order.spec.backend != "container":
             raise InvalidRequest('only a container can be graded sealed or live; pass mode="in_place"')
+        if isinstance(action, ops.SetNetwork):
+            await self._network.set(action.network)
+            return op.done()
         if isinstance(action, ops.Record):
             await op.swallow_input()
             return op.done()
@@ -257,7 +261,7 @@ class Sandbox:
             if isinstance(action, ops.CloseShell):
                 await self._runner.close_shell(action.shell)
                 return op.done()
-            return await self._runner.run(op)
+            return self._network.after(op, await self._runner.run(op))
 
     def refuse(self, reason: Error) -> None:
         """Fail every operation, now and later, with `reason`."""
@@ -275,4 +279,5 @@ class Sandbox:
             self._runner.kill()
         if self._tasks:
             await asyncio.wait(self._tasks)
+        await self._network.close()
         await self._runner.destroy()

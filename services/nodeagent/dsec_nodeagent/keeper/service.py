@@ -23,6 +23,7 @@ from dsec_nodeagent.keeper.backend import Backend, Host
 from dsec_nodeagent.keeper.relief import Relief
 from dsec_nodeagent.keeper.sandbox import Sandbox
 from dsec_nodeagent.messages import Held, Launched
+from dsec_nodeagent.network.control import Network, Router
 from dsec_schemas import events, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, NotFound, SandboxLost
 from dsec_schemas.operations import Request
@@ -52,6 +53,7 @@ class Keeper:
         self._settings, self._nats, self._id = settings, nats, keeper_id
         self.runtime = Runtime(settings, keeper_id, directory)
         self._host = Host(settings, nats, directory, self.runtime)
+        self._router = Router(self._host)
         self._backends: dict[str, Backend] = {}
         self._entries: dict[str, Entry] = {}
         self._starting: dict[str, asyncio.Task[Error | None]] = {}
@@ -123,8 +125,10 @@ class Keeper:
         if spec.backend not in self._backends:
             self._backends[spec.backend] = backends.load(spec.backend, self._host)
         runner = await self._backends[spec.backend].create(sandbox_id, order, functools.partial(self._lose, sandbox_id))
-        sandbox = Sandbox(sandbox_id, order, runner, self._nats)
+        network = Network(self._router, sandbox_id, order)
+        sandbox = Sandbox(sandbox_id, order, runner, network, self._nats)
         try:
+            await network.start(lambda detail: sandbox.violation("network", detail))
             if spec.entrypoint and (argv := config.entrypoint + config.cmd):
                 await sandbox.start_entrypoint(argv)
             subscription = await bus.serve(self._nats, subjects.sandbox(order.project, sandbox_id, "*"), self._operate)
