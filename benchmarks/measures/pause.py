@@ -1,5 +1,6 @@
 """Pausing: the memory that it frees, the way back, and a whole job at once."""
 
+import sys
 import time
 from collections.abc import Iterator
 
@@ -97,6 +98,8 @@ def dsec(bench: Bench) -> Iterator[Figure]:
         yield from _freed(bench, system, "swap on disk", count)
         yield from _resume(bench, system)
         yield from _job(bench, system)
-    if zram.CONTROL.exists():
+    try:
         with zram.zram_swap(swap) as compression, bench.dsec() as system:
             yield from _freed(bench, system, f"zram ({compression})", count)
+    except zram.Unavailable as reason:
+        print(f"zram is not measured: {reason}", file=sys.stderr)
