@@ -28,6 +28,10 @@ def _no_nul(text: str) -> str:
     return text
 
 
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _variable(text: str) -> str:
     if not text or "=" in text:
         raise ValueError("a variable's name is not empty and has no '='")
@@ -55,7 +59,7 @@ def parse_size(value: Any) -> int:
 Name = Annotated[str, AfterValidator(_name)]
 """Safe as one token of a subject and as one part of a path."""
 
-Text = Annotated[str, AfterValidator(_no_nul)]
+Text = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_no_nul)]
 """Safe to hand to a system call."""
 
 PathText = Annotated[Text, Field(min_length=1, max_length=4095)]

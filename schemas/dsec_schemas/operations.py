@@ -8,11 +8,11 @@ output is read by offset.
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from dsec_schemas.fields import MIB, AbsolutePath, Environment, Name, PathText, Size, Text
 from dsec_schemas.network import Rules
-from dsec_schemas.sandboxes import Seconds, User
+from dsec_schemas.sandboxes import LONGEST, Seconds, User
 from dsec_schemas.wire import Message, Model
 
 MAX_OUTPUT = 16 * MIB
@@ -27,7 +27,7 @@ Dimension = Annotated[int, Field(ge=1, le=65535)]
 class Command(Model):
     kind: Literal["command"] = "command"
     command: Text | Annotated[list[Text], Field(min_length=1)]
-    timeout: Seconds = 600
+    timeout: Annotated[Seconds, BeforeValidator(lambda given: LONGEST if given is None else given)] = 600
     cwd: PathText | None = None
     env: Environment | None = None
     user: User | None = None

@@ -14,6 +14,8 @@ from dsec_schemas.wire import Message, Model, Problem
 SHARDS = 64
 MAX_BATCH = 50_000
 MAX_SPEC = 256 * KIB
+LONGEST = 30 * 86400
+"""Seconds, for any timeout."""
 PAGE = 1000
 LONG_POLL = 5.0
 """The longest that a service holds a request before it answers "not yet"."""
@@ -29,7 +31,7 @@ Labels = Annotated[
     dict[Annotated[str, Field(max_length=128)], Annotated[str, Field(max_length=1024)]], Field(max_length=64)
 ]
 User = Annotated[Text, Field(min_length=1, max_length=128, coerce_numbers_to_str=True)]
-Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
+Seconds = Annotated[float, Field(gt=0, le=LONGEST)]
 
 
 class Limits(Model):

@@ -63,7 +63,7 @@ def _call(kind: str, path: Path, user: str | None, **fields: Any) -> FileCall:
     return wire.build(
         FileCall,
         kind=kind,
-        path=os.fspath(path) if isinstance(path, os.PathLike) else path,
+        path=path,
         user=user,
         **fields,
     )
@@ -148,7 +148,7 @@ class AsyncFiles:
         await self._channel.run(_call("mkdir", path, user, mode=mode))
 
     async def rename(self, path: Path, to: Path, *, user: str | None = None) -> None:
-        await self._channel.run(_call("rename", path, user, to=os.fspath(to)))
+        await self._channel.run(_call("rename", path, user, to=to))
 
     async def remove(self, path: Path, *, recursive: bool = False, user: str | None = None) -> None:
         await self._channel.run(_call("remove", path, user, recursive=recursive))

@@ -107,7 +107,7 @@ class AsyncShell:
         self,
         command: str,
         *,
-        timeout: float = 600,
+        timeout: float | None = 600,
         max_output: int | str = MAX_OUTPUT,
         merge_stderr: bool = False,
     ) -> Result:

@@ -60,7 +60,7 @@ class AsyncSandbox:
         self,
         command: str | Sequence[str],
         *,
-        timeout: float = 600,
+        timeout: float | None = 600,
         stdin: Data | None = None,
         **options: Unpack[RunOptions],
     ) -> Result:
@@ -71,7 +71,7 @@ class AsyncSandbox:
         self,
         command: str | Sequence[str],
         *,
-        timeout: float = 24 * 3600,
+        timeout: float | None = 24 * 3600,
         stdin: Data | None = None,
         pty: bool | tuple[int, int] = False,
         **options: Unpack[RunOptions],
@@ -160,7 +160,7 @@ class AsyncSandbox:
         fetch: Sequence[str] = (),
         network: Sequence[str] = (),
         mode: grading.Mode = "sealed",
-        timeout: float = 600,
+        timeout: float | None = 600,
         **options: Unpack[ShellOptions],
     ) -> grading.Grade:
         """Run `command` in a fresh sandbox: the baseline, this one's changes under `keep`, and `layers` on top."""

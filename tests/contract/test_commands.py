@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -37,7 +38,7 @@ def test_a_list_is_argv_and_stays_text(sb):
 def test_directory_environment_and_user(create):
     sb = create(env={"A": "1", "B": "2"}, cwd="/made/here")
     assert sb.run("echo $A $B $PWD $HOME", env={"B": "é"}).stdout == "1 é /made/here /root\n"
-    assert sb.run("pwd", cwd="..").stdout == "/made\n"
+    assert sb.run("pwd", cwd=Path(".."), timeout=None).stdout == "/made\n"
     assert sb.run("id -un; echo $HOME", user="nobody").stdout == "nobody\n/nonexistent\n"
     assert sb.run("id -u; id -G", user="1234:55").stdout == "1234\n55\n"
     for options, cause in [

@@ -1,6 +1,7 @@
 """Overcommit: classes, accounting, and a node that is short of memory."""
 
 import os
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -99,6 +100,18 @@ def test_a_kill_for_the_nodes_sake_is_our_failure(small):
     assert all(run.exception() or run.result().ok for run in runs)
     assert all(isinstance(error, dsec.InfrastructureError) for error in failures)
     assert failures or "SwapTotal:             0" not in Path("/proc/meminfo").read_text()
+
+
+def test_so_is_the_kill_of_a_background_process(small):
+    server, other = small.create_many(2, memory="300MiB", job="background")
+    server.run(f"{shlex.join(hold(280, 300))} &")
+    eventually(lambda: server.info().usage.memory > 280 * MIB)
+    assert other.run(hold(150, 0)).ok
+    if not server.info().usage.pids:  # with swap there may have been no need
+        with pytest.raises(dsec.InfrastructureError, match="node ran out"):
+            server.run("true")
+    assert server.run("true").ok
+    small.job("background").stop()
 
 
 def test_batch_work_is_paused_before_anything_is_killed(small):

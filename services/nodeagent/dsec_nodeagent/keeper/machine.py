@@ -6,7 +6,7 @@ import shutil
 import signal
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ THREAD_COUNTS = ("OMP_NUM_THREADS", "GOMAXPROCS", "RAYON_NUM_THREADS")
 """For those that count the CPUs that they may be scheduled on, which is all of them. `nproc` reads the first."""
 KILLED, TIMED_OUT, CANNOT_RUN, NOT_FOUND = 128 + signal.SIGKILL, 124, 126, 127
 MAX_LINGERING = 128
+_KILLED_FOR_NODE = "the node ran out of memory and killed a process that was within its limit"
 NO_ROOM = 1 << 20
 
 
@@ -49,6 +50,7 @@ class Machine:
         self.container, self.spec, self.root, self._node_dir = container, spec, root, node_dir
         self.user = spec.user or root.config.user
         self.cwd = working_directory(spec, root)
+        self._last = Watch(0, container.tree.shortages(), 0)
         self._lingering: deque[Source] = deque()
 
     def request(self, command: Command, argv: list[str]) -> dict[str, Any]:
@@ -87,7 +89,12 @@ class Machine:
             source.close()
 
     def watch(self) -> Watch:
-        return Watch(self.container.group.oom_kills(), self.container.tree.shortages(), self.container.clock.now())
+        """Raises, once, if the node has killed a background process since the last look."""
+        now = Watch(self.container.group.oom_kills(), self.container.tree.shortages(), self.container.clock.now())
+        before, self._last = self._last, replace(now)
+        if now.shortages > before.shortages and now.oom_kills > before.oom_kills:
+            raise InfrastructureError(_KILLED_FOR_NODE)
+        return now
 
     def status(self, watch: Watch, ending: Ending) -> Status:
         """How a process ended. Raises if the platform had a hand in it."""
@@ -99,9 +106,10 @@ class Machine:
             )
         group, report = self.container.group, ending.report
         short = self.container.tree.shortages() > watch.shortages
-        if (ending.code or short) and group.oom_kills() > watch.oom_kills:
+        if (ending.code or short) and (kills := group.oom_kills()) > watch.oom_kills:
+            self._last.oom_kills = kills
             if short or not group.reached_memory_limit(self.spec.memory):
-                raise InfrastructureError("the node ran out of memory and killed a process that was within its limit")
+                raise InfrastructureError(_KILLED_FOR_NODE)
             if ending.code == KILLED and not watch.timed_out:
                 return "oom"
         if watch.timed_out:

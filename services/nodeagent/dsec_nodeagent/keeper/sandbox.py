@@ -17,6 +17,7 @@ from dsec_nodeagent.keeper.recorder import Recorder
 from dsec_nodeagent.network.control import Network
 from dsec_schemas import events, operations as ops, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded, Superseded
+from dsec_schemas.sandboxes import LONGEST
 from dsec_schemas.trajectories import Claim, describe
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ class Sandbox:
             await self._reporting
 
     async def start_entrypoint(self, argv: list[str]) -> None:
-        command = ops.Command(command=argv, timeout=30 * 86400, max_output=1 << 20)
+        command = ops.Command(command=argv, timeout=LONGEST, max_output=1 << 20)
         await self._begin(ops.Start(op=ENTRYPOINT, action=command, more_input=True), b"").wait_started()
 
     def accept(self, model: type[R], payload: bytes) -> tuple[R, bytes]:
