@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from obstore.store import S3Store
 
@@ -54,7 +55,7 @@ def running(weed: str, directory: Path, bind: str = "127.0.0.1") -> Iterator[str
                 shell, input=b"s3.bucket.create -name layers\n", check=True, stdout=log, stderr=log, timeout=60
             )
             endpoint = f"http://127.0.0.1:{ports['s3.port']}"
-            keys = {name.lower(): value for name, value in KEYS.items()}
+            keys: dict[str, Any] = {name.lower(): value for name, value in KEYS.items()}
             bucket = S3Store("layers", endpoint=endpoint, client_options={"allow_http": True}, **keys)
             bucket.put("first", b"1")  # makes the volume, which a large first write would race itself for
             yield f"s3://layers/some/prefix?endpoint={endpoint}"

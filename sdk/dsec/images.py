@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +21,7 @@ from dsec_schemas import images, wire
 from dsec_schemas.errors import Error, FileNotFound, InvalidRequest, PermissionDenied
 from dsec_schemas.fields import new_id
 from dsec_schemas.images import Conversion, ImageConfig, ImageInfo, LayerInfo
+from dsec_schemas.operations import SetNetwork
 
 Owner = int | str | tuple[int, int]
 
@@ -126,20 +127,22 @@ class AsyncImages:
         cpu: float | None = None,
         memory: int | str | None = None,
         disk: int | str | None = None,
+        network: Sequence[str] = (),
         timeout: float = 3600,
         on_output: Callable[[str], object] | None = None,
     ) -> ImageInfo:
         """Run a Dockerfile, by default the one in the directory `context`, and tag the result as `name`.
 
         `args` are values for its ARGs, and `target` is the stage to stop at. The limits hold for each step.
-        A RUN that fails raises `InvalidRequest`, with the end of its output.
+        `network` holds the rules of each RUN. One that fails raises `InvalidRequest`, with the end of its output.
         """
         from dsec.building.builder import build_image
         from dsec.building.workshop import Workshop
 
         check_name(name)
+        rules = wire.build(SetNetwork, network=network).network
         limits = {"cpu": cpu, "memory": memory, "disk": disk}
-        shop = Workshop(self.layers, self.first_use, self._create, limits, cache, timeout, on_output)
+        shop = Workshop(self.layers, self.first_use, self._create, limits, rules, cache, timeout, on_output)
         return await build_image(
             shop, Path(context), Path(dockerfile) if dockerfile else None, args or {}, target, name
         )

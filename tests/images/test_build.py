@@ -243,6 +243,7 @@ def test_what_we_lack_is_refused_before_any_step(build, line, cause):
     ("dockerfile", "cause"),
     [
         ("", "no instructions"),
+        ("FROM base\nRUN <<END\ntrue\nEND \n", "alone on a line"),
         ("RUN true", "before the first FROM"),
         ("FROM oci:/some/path", "add it as an image first"),
         ("FROM --platform=linux/s390x base", "--platform=linux/s390x is not supported"),

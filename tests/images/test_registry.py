@@ -12,6 +12,7 @@ import pytest
 import dsec
 from benchmarks.harness.registry import Pusher, free_port
 from dsec.sources import oci, registry as pulling
+from dsec.sources.claims import claimed
 from dsec.sources.names import DockerName
 from dsec_schemas.wire import CHUNK
 from tests.imagefs.archives import entry, tar
@@ -223,3 +224,20 @@ def test_plain_http_is_for_loopback_and_listed_hosts(monkeypatch):
     monkeypatch.setenv(pulling.INSECURE, "a.example:5000, b.example")
     assert all(map(pulling.allows_http, ["localhost:5000", "127.0.0.2", "[::1]:1", "a.example:5000", "b.example"]))
     assert not any(map(pulling.allows_http, ["a.example", "localhost.example", "127.0.0.1.example", "10.0.0.1"]))
+
+
+def test_a_request_that_imports_nothing_waits_for_whoever_does(cluster, add, name):
+    """As one that is sent straight to the bus does."""
+
+    async def scenario():
+        async with dsec.AsyncClient(cluster.url, cluster.token) as aio:
+            async with claimed(aio.images.layers, late := f"oci:{name}"):
+                waiting = asyncio.Event()
+                creating = asyncio.ensure_future(aio.create(late, on_wait=lambda why: late in why and waiting.set()))
+                await waiting.wait()
+                await aio.images.tag(image, late)
+            async with await creating as sandbox:
+                return (await sandbox.run("echo ok")).stdout
+
+    image = add()
+    assert asyncio.run(scenario()) == "ok\n"

@@ -184,9 +184,10 @@ class Builder:
         elif heredocs:
             argv[-1] = heredocs[0].text
         user, cwd = state.config.user, state.config.workdir
+        network = [] if instruction.flags.get("network") == "none" else self.shop.network
 
         async def make() -> str:
-            async with self.shop.sandbox(state.layers, user=user, cwd=cwd) as sandbox:
+            async with self.shop.sandbox(state.layers, user=user, cwd=cwd, network=network) as sandbox:
                 if script:
                     await sandbox.files.write(_SCRIPT, script, mode=0o755)
                 process = await sandbox.spawn(
@@ -205,12 +206,14 @@ class Builder:
                     )
                 return await self.shop.snapshot(sandbox)
 
-        return await self.shop.step(state.layers, ["RUN", argv, script, state.variables, user, cwd], make)
+        return await self.shop.step(state.layers, ["RUN", argv, script, state.variables, user, cwd, network], make)
 
     def _failure(self, status: str, code: int, tail: str) -> str:
         causes = {"timeout": f"it ran past the timeout of {self.shop.timeout:g} s", "oom": "it ran out of memory"}
         offline = any(sign in tail.lower() for sign in ("resolv", "name resolution", "network is unreachable"))
-        cause = causes.get(status, f"it ended with code {code}") + (" (RUN has no network)" if offline else "")
+        cause = causes.get(status, f"it ended with code {code}") + (
+            " (RUN reaches only what --network allows)" if offline else ""
+        )
         return f"{cause}\n{tail}".rstrip()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import os
 import posixpath
 import re
 from collections.abc import Awaitable, Callable, Iterable
@@ -72,11 +73,22 @@ def _fingerprint(selection: Selection) -> str:
 
 
 async def from_context(shop: Workshop, below: list[str], copy: Copy, context: Context) -> str | None:
-    async def unpack() -> Selection:
-        for position, (name, items) in enumerate(local if copy.is_add else ()):
-            if items[0].member.isreg() and items[0].path:
-                local[position] = name, await asyncio.to_thread(origins.unpacked, items[0].path, stack) or items
-        return local + others
+    def opened(items: list[Item]) -> list[Item]:
+        top = items[0]
+        return (copy.is_add and top.member.isreg() and top.path and origins.unpacked(top.path, stack)) or items
+
+    async def read() -> Selection:
+        return [(name, await asyncio.to_thread(opened, items)) for name, items in local] + others
+
+    def stamps() -> list[int]:
+        files = (item.path for _, items in local for item in items if item.member.size)
+        return [os.stat(path).st_ctime_ns for path in files if path]
+
+    async def make() -> str | None:
+        layer = await _write(shop, below, copy, read)
+        if await asyncio.to_thread(stamps) != before:  # the cache would give this layer for other content
+            raise InvalidRequest("a file changed while it was being copied")
+        return layer
 
     with contextlib.ExitStack() as stack:
         local: Selection = []
@@ -86,8 +98,9 @@ async def from_context(shop: Workshop, below: list[str], copy: Copy, context: Co
                 others.append(await _download(source, copy.checksum, stack))
             else:
                 local += await origins.select(context, source)
+        before = await asyncio.to_thread(stamps)
         inputs = [vars(copy), await asyncio.to_thread(_fingerprint, local + others)]
-        return await shop.step(below, inputs, lambda: _write(shop, below, copy, unpack))
+        return await shop.step(below, inputs, make)
 
 
 async def _download(url: str, checksum: str | None, stack: contextlib.ExitStack) -> tuple[str, list[Item]]:

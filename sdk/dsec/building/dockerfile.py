@@ -120,7 +120,8 @@ def _commands(path: Path, text: str) -> Any:
     try:
         return dockerfile.parse_string(text)
     except dockerfile.GoParseError as error:
-        raise InvalidRequest(f"{path}: {error}") from None
+        hint = "; its closing word must be alone on a line, with no spaces" if "heredoc" in str(error) else ""
+        raise InvalidRequest(f"{path}: {error}{hint}") from None
 
 
 def _instruction(command: Any) -> Instruction:

@@ -28,6 +28,7 @@ class Workshop:
     first_use: FirstUse
     create: Create
     limits: dict[str, Any]
+    network: list[str]
     use_cache: bool
     timeout: float
     """Of each RUN."""

@@ -117,6 +117,7 @@ def export(name: str, target: str) -> None:
 @click.option("--cpu", type=float, help="Cores for each step.")
 @click.option("--memory", metavar="SIZE", help="For each step.")
 @click.option("--disk", metavar="SIZE", help="What each step may write.")
+@click.option("--network", multiple=True, metavar="RULE", help="Let RUN reach a service, domain or address.")
 @click.option("--timeout", type=float, default=3600, metavar="SECONDS", show_default=True, help="For each RUN.")
 @click.option("--quiet", "-q", is_flag=True, help="Print only the image's digest.")
 def build(
@@ -129,10 +130,11 @@ def build(
     cpu: float | None,
     memory: str | None,
     disk: str | None,
+    network: tuple[str, ...],
     timeout: float,
     quiet: bool,
 ) -> None:
-    """Build an image from a Dockerfile, in sandboxes. RUN has no network."""
+    """Build an image from a Dockerfile, in sandboxes."""
     split = (pair.partition("=") for pair in pairs)
     args = {key: value if equals else os.environ[key] for key, equals, value in split if equals or key in os.environ}
     with dsec.Client() as client:
@@ -146,6 +148,7 @@ def build(
             cpu=cpu,
             memory=memory,
             disk=disk,
+            network=network,
             timeout=timeout,
             on_output=None if quiet else lambda text: click.echo(text, nl=False, err=True),
         )

@@ -32,7 +32,8 @@ class Source(NamedTuple):
 
 def prefixed(where: str, error: Error) -> Error:
     """The same public kind of error, with `where` in front."""
-    return next(kind for kind in type(error).__mro__ if kind in BY_KIND.values())(f"{where}: {error}")
+    kind: type[Error] = next(kind for kind in type(error).__mro__ if kind in BY_KIND.values())
+    return kind(f"{where}: {error}")
 
 
 @contextlib.contextmanager

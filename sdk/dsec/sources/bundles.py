@@ -24,7 +24,7 @@ UNREADABLE = (tarfile.TarError, lzma.LZMAError, zlib.error, gzip.BadGzipFile, EO
 
 _MAX_ENTRIES, _MAX_LINKS = 100_000, 8
 _MAX_RATIO = 100
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh9": bz2.open}
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
 
 
 class Bundle(Protocol):

@@ -102,6 +102,9 @@ class Settings(PascalCase):
         return cls(env=env, user=config.user, working_dir=config.workdir, **lists)
 
     def ours(self) -> ImageConfig:
+        texts = [self.user, self.working_dir, *(self.env or ()), *(self.entrypoint or ()), *(self.cmd or ())]
+        if any("\0" in text for text in texts if text):
+            raise InvalidRequest("the image's config holds a NUL character")
         pairs = (item.partition("=") for item in self.env or ())
         return ImageConfig(
             env={name: value for name, equals, value in pairs if name and equals},

@@ -100,7 +100,9 @@ class _Transport(HTTPAdapter):
         return context
 
     def send(self, request: Any, *args: Any, **options: Any) -> requests.Response:
-        return super().send(request, *args, **options | ({"proxies": {}} if _is_local(request.url) else {}))
+        if _is_local(request.url):
+            options["proxies"] = {}
+        return super().send(request, *args, **options)
 
     def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
         host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
@@ -144,7 +146,8 @@ class Repository:
     def __init__(self, name: DockerName) -> None:
         self._name = name
         self._host = f"registry-1.{HUB}" if name.host == HUB else name.host
-        self._scheme = "https"
+        self._scheme = ""
+        """That of the first answer."""
         self._authorization = ""
         self.session = requests.Session()
         self.session.headers.update({"User-Agent": "dsec", "Accept-Encoding": "identity"})
@@ -194,22 +197,23 @@ class Repository:
         return await _patiently(fetch)
 
     def _get(self, path: str, headers: dict[str, str]) -> requests.Response:
-        def send() -> requests.Response:
-            url = f"{self._scheme}://{self._host}/v2/{self._name.repository}/{path}"
-            return self._send("GET", url, self._authorization, headers=headers)
+        def send(scheme: str) -> requests.Response:
+            url = f"{scheme}://{self._host}/v2/{self._name.repository}/{path}"
+            answer = self._send("GET", url, self._authorization, headers=headers)
+            self._scheme = scheme
+            return answer
 
         try:
-            response = send()
-        except requests.exceptions.SSLError as error:
-            if "CERTIFICATE" in str(error) or not allows_http(self._host):
+            response = send(self._scheme or "https")
+        except requests.ConnectionError as error:
+            if self._scheme or "CERTIFICATE" in str(error) or not allows_http(self._host):
                 raise
-            self._scheme = "http"
-            response = send()
+            response = send("http")
         # A challenge from wherever a redirect led is never answered with this registry's login.
         if response.status_code == 401 and not response.history:
             response.close()
             self._authorization = self._answer(response.headers.get("WWW-Authenticate", ""))
-            response = send()
+            response = send(self._scheme)
         return self._checked(response)
 
     def _send(self, method: str, url: str, authorization: str, **options: Any) -> requests.Response:
