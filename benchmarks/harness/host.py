@@ -51,3 +51,9 @@ def describe() -> str:
         f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else os.uname().machine}), "
         f"{meminfo()['MemTotal'] / 2**30:.0f} GiB, Linux {os.uname().release}, cgroup {cgroups}"
     )
+
+
+def ram() -> int:
+    """In use on the whole host, outside the page cache. What is in swap does not count; zram's own memory does."""
+    info = meminfo()
+    return memory().used - (info["SwapTotal"] - info["SwapFree"])
