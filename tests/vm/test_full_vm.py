@@ -24,7 +24,7 @@ exec /busybox switch_root /root /sbin/init
 """
 INIT = """#!/bin/sh
 export PATH=/bin
-busybox --install -s /bin
+/bin/busybox --install -s /bin
 mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; mount -t cgroup2 cgroup /sys/fs/cgroup
 mkdir -p /dev/pts; mount -t devpts devpts /dev/pts
 mount -o ro LABEL=dsec-agent /agent

@@ -15,7 +15,7 @@ from dsec_schemas.errors import InfrastructureError
 PACKAGE = "linux-image-cloud-amd64"
 MODULES = (
     *("virtio_pci", "virtio_blk", "virtio_console", "virtio_balloon", "virtio_pmem", "nd_pmem"),
-    *("crc32c_generic", "erofs", "overlay"),
+    *("crc32c_generic", "erofs", "overlay", "tun"),
 )
 
 _INIT = """#!/busybox sh

@@ -31,7 +31,8 @@ class Kind(enum.IntEnum):
     CLOSE_SHELL = 4
     CONSOLE = 5
     SYNC = 6
-    # From the host, about an operation.
+    # From the host, without an answer.
+    NETWORK = 9
     INPUT = 10
     INPUT_END = 11
     CONTROL = 12
@@ -46,6 +47,7 @@ class Kind(enum.IntEnum):
     # Both ways.
     CREDIT = 30
     PING = 31
+    PACKET = 32
 
 
 class Refresh(Message):
@@ -65,6 +67,12 @@ class Setup(Message):
     dax: bool
 
 
+class NetworkSetup(Message):
+    """Give the sandbox a network device, and these variables."""
+
+    env: dict[str, str]
+
+
 class Violation(Exception):
     """The other side has broken the protocol."""
 
@@ -79,6 +87,10 @@ class Link:
         self._unsent, self._unread = bytearray(), bytearray()
         self._held = self._writing = self._closed = False
         self._loop.add_reader(fd, self.read)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._unsent)
 
     def send(self, kind: Kind, number: int = 0, data: bytes = b"") -> None:
         if self._closed:

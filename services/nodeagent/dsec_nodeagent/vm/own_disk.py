@@ -73,13 +73,17 @@ class DiskRunner(VmRunner):
             await self._await_agent(op)
         return await super()._carry_out(op)
 
+    def open_network(self) -> int:
+        raise InvalidRequest("a VM that boots its own disk has no network, so it takes no rules")
+
     async def _await_agent(self, op: Operation) -> None:
         op.on_cancel, waited = self._changes.announce, 0
         while not await self._changes.until(lambda: self._has_agent or self._refusal or self._over or op.cancelled, 1):
             if (waited := waited + (self._state is None)) >= self._agent_timeout:
                 if self._had_agent:
                     raise Crashed(f"its agent has not come back in {waited} s")
-                raise InvalidRequest(f"no agent has started in the guest in {waited} s; see docs/vms.md")
+                hint = f"see docs/vms.md. Its serial console ends: {self._machine.console[-600:]!r}"
+                raise InvalidRequest(f"no agent has started in the guest in {waited} s; {hint}")
         self._require_alive()
         if not self._has_agent:
             raise self._refusal or NotFound(f"operation {op.id} was cancelled")

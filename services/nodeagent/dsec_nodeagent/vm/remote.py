@@ -13,6 +13,7 @@ from typing import NamedTuple
 from dsec_common.changes import Changes
 from dsec_nodeagent.keeper import pipes, process, states
 from dsec_nodeagent.keeper.operation import Operation
+from dsec_nodeagent.vm.cable import Cable
 from dsec_nodeagent.vm.link import COUNT, WINDOW, Kind, Link, Violation
 from dsec_schemas import errors, wire
 from dsec_schemas.fields import MIB
@@ -113,6 +114,7 @@ class Remote:
     ) -> None:
         self._link = Link(fd, self._receive, on_violation)
         self._on_hello = on_hello
+        self.cable = Cable(self._link)
         self._numbers = itertools.count(position.number if position else 1)
         self._requests: dict[int, _Request] = {}
         self._heard = 0
@@ -192,6 +194,8 @@ class Remote:
         self._heard += 1
         if kind == Kind.HELLO:
             self._on_hello()
+        elif kind == Kind.PACKET:
+            self.cable.deliver(data)
         elif not Kind.HELLO < kind <= Kind.END and kind not in (Kind.CREDIT, Kind.PING):
             raise Violation(f"it sent a frame of kind {kind}")
         elif (request := self._requests.get(number)) and request.end is None:

@@ -15,11 +15,11 @@ from dsec_nodeagent.container.child import Ending
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.machine import KILLED
 from dsec_nodeagent.keeper.operation import Operation
-from dsec_nodeagent.vm import drives, dump
+from dsec_nodeagent.vm import cable, drives, dump
 from dsec_nodeagent.vm.display import Display
 from dsec_nodeagent.vm.dump import Dump
 from dsec_nodeagent.vm.hardware import Files, Shape, layer_slot
-from dsec_nodeagent.vm.link import Kind, Refresh, Setup
+from dsec_nodeagent.vm.link import Kind, NetworkSetup, Refresh, Setup
 from dsec_nodeagent.vm.machine import Machine
 from dsec_nodeagent.vm.remote import Crashed, Position, Remote, Silent
 from dsec_schemas import wire
@@ -216,6 +216,15 @@ class VmRunner:
         if self._has_agent:
             self._remote.tell(Kind.REFRESH, wire.encode(_fresh(renamed=False)))
 
+    def open_network(self) -> int:
+        """What the router is to read and write in place of a TUN device."""
+        ours, theirs = cable.socket_pair()
+        self._remote.cable.plug(ours)
+        return theirs
+
+    def set_network_env(self, env: dict[str, str]) -> None:
+        self._remote.tell(Kind.NETWORK, wire.encode(NetworkSetup(env=env)))
+
     async def close_shell(self, name: str) -> None:
         if self._has_agent:
             with contextlib.suppress(Crashed):
@@ -268,5 +277,6 @@ class VmRunner:
 
     async def destroy(self) -> None:
         self.kill()
+        self._remote.cable.plug(None)
         await self._machine.destroy()
         self._saved.close()

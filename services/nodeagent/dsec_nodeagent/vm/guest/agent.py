@@ -17,11 +17,12 @@ from dsec_common.settings import Settings
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.containers import ContainerRunner, Containers
 from dsec_nodeagent.keeper.process import shell_of
+from dsec_nodeagent.vm.cable import Cable
 from dsec_nodeagent.vm.guest import system
 from dsec_nodeagent.vm.guest.carried import Carried
 from dsec_nodeagent.vm.guest.disk import DiskRuntime
 from dsec_nodeagent.vm.guest.image import ImageRuntime
-from dsec_nodeagent.vm.link import COUNT, Kind, Link, Refresh, Setup
+from dsec_nodeagent.vm.link import COUNT, Kind, Link, NetworkSetup, Refresh, Setup
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.operations import Command, Control, Exit, FileCall, Start
@@ -37,6 +38,7 @@ class Agent:
         self._operations: dict[int, Carried] = {}
         self._console: asyncio.Task[None] | None = None
         self._link = Link(system.open_port(), self._receive, _give_up)
+        self._cable = Cable(self._link)
         self._link.send(Kind.HELLO)
 
     def _receive(self, kind: int, number: int, data: bytes) -> None:
@@ -46,6 +48,12 @@ class Agent:
                 background(self._answer(number, self._runner.run(op)))
             case Kind.SETUP | Kind.REFRESH | Kind.CLOSE_SHELL | Kind.CONSOLE | Kind.SYNC:
                 background(self._answer(number, self._serve(kind, data)))
+            case Kind.NETWORK:  # at once, for the command that follows it
+                if self._cable.fd is None and isinstance(self._host.runtime, ImageRuntime):
+                    self._cable.plug(self._host.runtime.open_network())
+                self._runner.machine.container.network_env = wire.decode(NetworkSetup, data).env
+            case Kind.PACKET:
+                self._cable.deliver(data)
             case Kind.PING:
                 self._link.send(Kind.PING)
             case _ if number in self._operations:
@@ -85,6 +93,9 @@ class Agent:
         if fresh.hostname:
             for op in self._operations.values():
                 op.orphan()
+            if self._cable.fd is not None:  # a fork gets its own, if it has rules
+                self._cable.plug(None)
+                self._runner.machine.container.network_env = {}
             if isinstance(self._host.runtime, ImageRuntime):
                 self._host.runtime.rename(fresh.hostname)
 

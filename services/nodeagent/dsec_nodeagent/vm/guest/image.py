@@ -13,14 +13,18 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from dsec_common import linux
 from dsec_common.settings import Settings
 from dsec_nodeagent.container import disks
 from dsec_nodeagent.container.runtime import Frozen, Runtime, Stock
+from dsec_nodeagent.network import devices
 from dsec_nodeagent.vm.guest import system
 from dsec_nodeagent.vm.link import Setup
 from dsec_schemas.errors import InfrastructureError
+
+T = TypeVar("T")
 
 _CLONE_FS = 0x200
 _DISK, _SPARE_DISK = "/dev/vda", "/dev/vdb"
@@ -45,14 +49,14 @@ class ImageRuntime(Runtime):
         with contextlib.suppress(InfrastructureError):  # any answer shows that it has started
             await self.launcher.call("start", ("", [], False), [0, 0, 0])
 
-    def _inside(self, namespace: int, work: Callable[[], None]) -> None:
-        def enter() -> None:
+    def _inside(self, namespace: int, work: Callable[[], T]) -> T:
+        def enter() -> T:
             linux.unshare(_CLONE_FS)
             linux.setns(self._blank.pidfd, namespace)
-            work()
+            return work()
 
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(enter).result()
+            return thread.submit(enter).result()
 
     def _hand_over_kernel(self) -> None:
         """The kernel is the sandbox's own, to halt or to crash."""
@@ -67,6 +71,13 @@ class ImageRuntime(Runtime):
             with open(f"/proc/{blank.pid}/root/stage/top/etc/{name}", "r+b", buffering=0) as file:
                 os.pwrite(file.fileno(), file.readall().replace(blank.hostname.encode(), hostname.encode()), 0)
         blank.hostname = hostname
+
+    def open_network(self) -> int:
+        with contextlib.ExitStack() as closing:
+            fd = self._inside(linux.CLONE_NEWNET, lambda: devices.tun(closing))
+            devices.name_the_resolver(self._blank.pid)
+            closing.pop_all()
+        return fd
 
     def plug(self, setup: Setup) -> None:
         system.scan_bus()
