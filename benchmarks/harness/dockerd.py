@@ -16,7 +16,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import docker
@@ -57,8 +57,11 @@ def _wait_until_ready(url: str, holder: subprocess.Popen[bytes], log: Path) -> N
 
 
 @contextlib.contextmanager
-def private_docker(directory: Path) -> Iterator[str]:
-    """Run a daemon, and yield its address, as `DOCKER_HOST` takes it."""
+def private_docker(directory: Path, registries: Sequence[str] = ()) -> Iterator[str]:
+    """Run a daemon, and yield its address, as `DOCKER_HOST` takes it.
+
+    With `registries`, it shares the caller's network namespace, and pulls from them over plain HTTP.
+    """
     if not shutil.which("dockerd", path=SEARCH_PATH):
         raise RuntimeError("dockerd is missing: apt install docker.io")
     directory.mkdir(parents=True, exist_ok=True)
@@ -76,12 +79,13 @@ def private_docker(directory: Path) -> Iterator[str]:
             "ip-masq": False,
             "cgroup-parent": sockets.name,  # relative, so it nests under our own
             "exec-opts": ["native.cgroupdriver=cgroupfs"],
+            "insecure-registries": list(registries),
             "log-level": "warn",
             "shutdown-timeout": 1,
         }
         config.write_text(json.dumps(settings))
         stack.callback(_remove_cgroups, sockets.name)
-        namespaces = ["unshare", "--mount", "--net", "--pid", "--mount-proc", "--kill-child"]
+        namespaces = ["unshare", "--mount", *([] if registries else ["--net"]), "--pid", "--mount-proc", "--kill-child"]
         daemon = ["sh", "-c", PRELUDE, "sh", "catatonit", "--", "dockerd", "--config-file", str(config)]
         holder = subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *namespaces, *daemon],
