@@ -57,7 +57,8 @@ def running(weed: str, directory: Path, bind: str = "127.0.0.1") -> Iterator[str
             endpoint = f"http://127.0.0.1:{ports['s3.port']}"
             keys: dict[str, Any] = {name.lower(): value for name, value in KEYS.items()}
             bucket = S3Store("layers", endpoint=endpoint, client_options={"allow_http": True}, **keys)
-            bucket.put("first", b"1")  # makes the volume, which a large first write would race itself for
+            for size in (1, 2**25):  # a new server may fail its first writes, and this client retries
+                bucket.put("first", bytes(size), use_multipart=False)
             yield f"s3://layers/some/prefix?endpoint={endpoint}"
         finally:
             server.kill()

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mappi
 from pathlib import Path
 from typing import IO, Any
 
-from dsec import image_git, image_pack
+from dsec import image_disk, image_git, image_pack
 from dsec.blocking import Blocking, blocking
 from dsec.connection import Connection
 from dsec.image_layers import Layers, check_name, read_ahead
@@ -50,10 +50,10 @@ class AsyncImages:
         A source that starts with `docker://`, `docker-daemon:`, `docker-archive:` or `oci:` is a whole image, for
         the cluster's `platform` unless another is given, and by default its own name.
 
-        A directory or a tar file becomes one layer.
-        The files appear under `at`, by default the root. A directory's files belong to root and a tar's keep
-        their owners, unless `owner` gives ids: `1000`, `"1000:100"` or `(1000, 100)`. With `commit`, the source
-        is a git repository, packed as it was at that commit and without any later history.
+        A directory, a tar file, or a qcow2 or raw disk for `backend="vm"` becomes one layer. The files appear
+        under `at`, by default the root. A directory's files belong to root and a tar's keep their owners, unless
+        `owner` gives ids: `1000`, `"1000:100"` or `(1000, 100)`. With `commit`, the source is a git repository,
+        packed as it was at that commit and without any later history.
         """
         if isinstance(source, str) and source.startswith(images.SOURCES):
             if (at, owner, commit) != (None, None, None):
@@ -186,6 +186,7 @@ class AsyncImages:
         async def pieces() -> AsyncGenerator[bytes, None]:
             done = 0
             pack = image_pack.directory_pieces if path.is_dir() else image_pack.file_pieces
+            pack = image_disk.disk_pieces if image_disk.is_disk(path) else pack
             async with contextlib.aclosing(read_ahead(pack(path))) as source:
                 async for piece in source:
                     yield piece

@@ -89,6 +89,21 @@ def test_the_cache(client, build, context, name):
     assert kept(stamps(cache=False)) == [False, False]
 
 
+def test_gc_drops_only_the_steps_that_no_image_uses(start_cluster, context):
+    def cached_steps():
+        client.images.build(context, "app", on_output=(said := []).append)
+        return said.count("(cached)\n")
+
+    client = start_cluster().client()
+    (context / "Dockerfile").write_text(
+        "FROM python\nRUN echo 1 > /a\nFROM python\nRUN echo 2 > /b\nCOPY --from=0 /a /"
+    )
+    assert [cached_steps(), cached_steps()] == [0, 3]
+    assert client.images.gc() > 0
+    assert cached_steps() == 1
+    assert output(client, "app", "cat /a /b") == "1\n2\n"
+
+
 def test_stages(client, build):
     dockerfile = """
         FROM base AS Maker

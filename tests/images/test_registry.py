@@ -241,3 +241,16 @@ def test_a_request_that_imports_nothing_waits_for_whoever_does(cluster, add, nam
 
     image = add()
     assert asyncio.run(scenario()) == "ok\n"
+
+
+def test_an_import_outlives_a_restart_of_imagefs(start_cluster, registry, front, name):
+    def behave(request):
+        if blob(layer) in request.path and front.count(blob(layer)) == 1:
+            cluster.kill("imagefs")
+        request.forward()
+
+    cluster, front.behave = start_cluster(), behave
+    Sample([layer := fresh()]).push(registry, name)
+    source = f"docker://{front.address}/{name}"
+    assert output(cluster.client(), "python", "cat /fresh", layers=[source]).encode() in layer
+    assert front.count(blob(layer)) == 2
