@@ -20,8 +20,8 @@ from dsec_schemas.trajectories import placeholder
 if TYPE_CHECKING:
     from dsec.client import AsyncClient
 
-_SAME = ("backend", "cpu", "memory", "disk", "pids", "qos", "network", "user", "cwd", "login", "entrypoint")
-_WITHOUT_EFFECT = ("record", "fork", "pack", "screenshot")
+_SAME = ("backend", "cpu", "memory", "disk", "pids", "qos", "network", "protect", "user", "cwd", "login", "entrypoint")
+_WITHOUT_EFFECT = ("record", "fork", "sieve", "pack", "screenshot")
 _ACTION: TypeAdapter[AnyAction] = TypeAdapter(AnyAction)
 SLACK = 2.0
 """A step that was ended from outside gets its own duration and this much more."""

@@ -29,8 +29,8 @@ class Bar:
         self._after = float("inf")
         self._stack.close()
 
-    def done(self, amount: int) -> None:
-        self._done = amount
+    def done(self, amount: int, title: str | None = None) -> None:
+        self._done, self._title = amount, title or self._title
         self._update(self._title)
 
     def waiting_for(self, what: str) -> None:

@@ -72,10 +72,10 @@ class Relief:
         if fullness < PAUSE_AT and not self._benched:
             return
         batch = [box for box in self._sandboxes() if box.order.spec.qos == "batch"]
-        running = [box for box in batch if not box.idle_for and box.paused_at is None and box not in self._benched]
+        running = [box for box in batch if not box.idle_for and box.pausing.since is None and box not in self._benched]
         if fullness >= PAUSE_AT and len(running) > 1:
             for sandbox in running[(len(running) + 1) // 2 :]:  # the newest
                 self._benched.append(sandbox)
-                background(sandbox.bench())
+                background(sandbox.pausing.bench())
         elif self._benched and (fullness < REFUSE_AT or not running):
-            background(self._benched.pop().unbench())
+            background(self._benched.pop().pausing.unbench())

@@ -1,4 +1,4 @@
-"""A running sandbox, on any backend: it answers requests, logs operations, pauses, and knows when it is idle."""
+"""A running sandbox, on any backend: it answers requests, carries operations out, and knows when it is idle."""
 
 import asyncio
 import logging
@@ -13,12 +13,14 @@ from dsec_common.service import background
 from dsec_nodeagent.keeper.backend import Runner
 from dsec_nodeagent.keeper.ledger import Ledger
 from dsec_nodeagent.keeper.operation import Operation
+from dsec_nodeagent.keeper.pausing import Pausing
 from dsec_nodeagent.keeper.recorder import Recorder
+from dsec_nodeagent.keeper.violations import Violations
 from dsec_nodeagent.network.control import Network
 from dsec_schemas import events, operations as ops, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded, Superseded
 from dsec_schemas.sandboxes import LONGEST
-from dsec_schemas.trajectories import Claim, describe
+from dsec_schemas.trajectories import Claim
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=ops.Request)
@@ -26,7 +28,6 @@ R = TypeVar("R", bound=ops.Request)
 MAX_RUNNING, MAX_FILE_CALLS = 256, 16
 """At once, in one sandbox. More wait their turn."""
 
-MAX_VIOLATIONS = 50
 ENTRYPOINT = "entrypoint-0"
 _TRANSFERS = {"read", "write", "list", "upload", "download", "diff", "pack", "record"}
 """Operations that need their client to the end, and that are harmless to do again from the start."""
@@ -45,12 +46,9 @@ class Sandbox:
         self._running, self._file_calls = asyncio.Semaphore(MAX_RUNNING), asyncio.Semaphore(MAX_FILE_CALLS)
         self._use: asyncio.Future[object] | None = None
         self._claim, self._claimant = 0, ""
-        self._switching = asyncio.Lock()
-        self._violations: dict[str, set[str]] = {}
-        self._reporting: asyncio.Task[None] | None = None
-        self._benched: asyncio.Event | None = None
-        self.paused_at: float | None = None
-        self._freed = self._busy = 0
+        self.pausing = Pausing(runner, self.report)
+        self.violations = Violations(self.report, self._recorder.redact if self._recorder else bytes)
+        self._busy = 0
         self._active = time.monotonic()
         self._gone: Error | None = None
 
@@ -65,29 +63,6 @@ class Sandbox:
 
     async def report(self, kind: type[events.Report], /, **fields: Any) -> None:
         await append(self._nats, self.order.answer(kind, [self.id], **fields))
-
-    def violation(self, kind: events.ViolationKind, detail: str) -> None:
-        """Each is reported once, and only so many of each kind, so that one kind cannot hide another."""
-        seen = self._violations.setdefault(kind, set())
-        detail = self._recorder.redact(detail.encode(errors="replace")).decode() if self._recorder else detail
-        detail = detail[:500]
-        if detail not in seen and len(seen) <= MAX_VIOLATIONS:
-            seen.add(detail)
-            if len(seen) > MAX_VIOLATIONS:
-                kind, detail = "more", f"further violations of the kind {kind!r} are not recorded"
-            self._reporting = background(self.report(events.Violated, kind=kind, detail=detail))
-
-    async def _note_violations(self, op: Operation, end: ops.Exit | Error) -> None:
-        if isinstance(end, ops.Exit) and end.status in ("oom", "timeout", "crashed"):
-            op.violations.append(
-                ("crash" if end.status == "crashed" else "limit", f"{end.status}: {describe(op.action)}")
-            )
-        elif isinstance(end, QuotaExceeded):
-            op.violations.append(("limit", str(end)))
-        for kind, detail in op.violations:
-            self.violation(kind, detail)
-        if self._reporting:
-            await self._reporting
 
     async def start_entrypoint(self, argv: list[str]) -> None:
         command = ops.Command(command=argv, timeout=LONGEST, max_output=1 << 20)
@@ -126,11 +101,11 @@ class Sandbox:
                     self._ledger.forget(op_id)
             case "pause":
                 self.accept(ops.Request, payload)
-                return ops.Pause(freed=await self.pause())
+                return ops.Pause(freed=await self.pausing.pause())
             case "resume":
                 self.accept(ops.Request, payload)
-                if not self._benched:
-                    await self._resume()
+                if not self.pausing.benched:
+                    await self.pausing.resume()
             case "claim":
                 return self._hand_over(wire.decode(ops.Takeover, payload).id)
             case _:
@@ -140,42 +115,9 @@ class Sandbox:
     async def _known(self, op_id: str, *, wake: bool = True) -> Operation:
         if not (op := self._ledger.find(op_id)):
             raise NotFound(f"the sandbox has no process {op_id}")
-        if wake and op.end is None and not self._benched and not isinstance(op.action, _ASLEEP):
-            await self._resume()
+        if wake and op.end is None and not self.pausing.benched and not isinstance(op.action, _ASLEEP):
+            await self.pausing.resume()
         return op
-
-    async def pause(self) -> int:
-        async with self._switching:
-            if self.paused_at is None and not self._gone:
-                self._freed = await self._runner.pause()
-                self.paused_at = time.monotonic()
-                await self.report(events.Paused, freed=self._freed)
-            return self._freed
-
-    async def bench(self) -> None:
-        """Pause it for the node's sake. Requests then wait instead of resuming it."""
-        self._benched = asyncio.Event()
-        await self.pause()
-
-    async def unbench(self) -> None:
-        self._end_bench()
-        await self._resume()
-
-    def _end_bench(self) -> None:
-        if self._benched:
-            self._benched.set()
-            self._benched = None
-
-    async def _resume(self) -> None:
-        if self._benched:
-            await self._benched.wait()
-        if self.paused_at is None and not self._switching.locked():
-            return
-        async with self._switching:
-            if self.paused_at is not None and not self._gone:
-                await self._runner.resume()
-                self.paused_at = None
-                await self.report(events.Resumed)
 
     def _hand_over(self, claimant: str) -> Claim:
         if not self._recorder or not self.order.spec.key:
@@ -231,7 +173,7 @@ class Sandbox:
             end = InfrastructureError(f"the node could not run the operation: {error}")
         op.ran = True
         try:
-            await self._note_violations(op, end)
+            await self.violations.after(op, end)
             if self._recorder:
                 await self._recorder.end(op, op.end or end)
         except Error as error:
@@ -256,7 +198,7 @@ class Sandbox:
             return op.done()
         async with self._file_calls if isinstance(action, ops.FileCall) else self._running:
             if not isinstance(action, _ASLEEP):
-                await self._resume()
+                await self.pausing.resume()
             if self._gone or op.cancelled:
                 raise self._gone or NotFound(f"operation {op.id} was cancelled")
             if isinstance(action, ops.CloseShell):
@@ -267,7 +209,6 @@ class Sandbox:
     def refuse(self, reason: Error) -> None:
         """Fail every operation, now and later, with `reason`."""
         self._gone = reason
-        self._end_bench()
         for op in self._ledger.held.values():
             op.holds = None
             if op.end is None and not op.ran:
@@ -276,8 +217,8 @@ class Sandbox:
 
     async def close(self) -> None:
         """After `refuse`. Returns once nothing of it is left."""
-        async with self._switching:
-            self._runner.kill()
+        await self.pausing.close()
+        self._runner.kill()
         if self._tasks:
             await asyncio.wait(self._tasks)
         await self._network.close()

@@ -81,8 +81,10 @@ class Keeper:
         return [entry.sandbox for entry in self._entries.values() if not entry.ending]
 
     def _usage(self, sandbox_id: str) -> Usage:
-        container = self.runtime.containers.get(sandbox_id)
-        return container.usage() if container else Usage(sandboxes=1)
+        """A pool of function calls is many containers, named after it."""
+        containers = self.runtime.containers
+        names = [sandbox_id] if sandbox_id in containers else [n for n in containers if n.startswith(f"{sandbox_id}.")]
+        return sum((containers[name].usage() for name in names), Usage()).model_copy(update={"sandboxes": 1})
 
     async def _survey(self, survey: Survey) -> Top:
         top = Top()
@@ -125,10 +127,10 @@ class Keeper:
         if spec.backend not in self._backends:
             self._backends[spec.backend] = backends.load(spec.backend, self._host)
         runner = await self._backends[spec.backend].create(sandbox_id, order, functools.partial(self._lose, sandbox_id))
-        network = Network(self._router, sandbox_id, order)
+        network = Network(self._router, sandbox_id, order, runner)
         sandbox = Sandbox(sandbox_id, order, runner, network, self._nats)
         try:
-            await network.start(lambda detail: sandbox.violation("network", detail))
+            await network.start(lambda detail: sandbox.violations.add("network", detail))
             if spec.entrypoint and (argv := config.entrypoint + config.cmd):
                 await sandbox.start_entrypoint(argv)
             subscription = await bus.serve(self._nats, subjects.sandbox(order.project, sandbox_id, "*"), self._operate)
@@ -166,14 +168,14 @@ class Keeper:
             entry.timer.cancel()
         if entry.ending:
             return
-        if sandbox.paused_at is None:
+        if sandbox.pausing.since is None:
             left = spec.idle_timeout - sandbox.idle_for
         else:
-            left = spec.pause_timeout - (time.monotonic() - sandbox.paused_at)
+            left = spec.pause_timeout - (time.monotonic() - sandbox.pausing.since)
         if left > 0:  # no later than the idle timeout, since a request may resume it meanwhile
             entry.timer = asyncio.get_running_loop().call_later(min(left, spec.idle_timeout), self._check_idle, entry)
-        elif spec.key and sandbox.paused_at is None and spec.backend != "fncall":
-            background(sandbox.pause())
+        elif spec.key and sandbox.pausing.since is None and spec.backend != "fncall":
+            background(sandbox.pausing.pause())
             entry.timer = asyncio.get_running_loop().call_later(1, self._check_idle, entry)
         else:
             self._end(entry, "idle")
