@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 MAX_RULES, MAX_RULE = 512, 300
 PUBLIC, PYPI = "public", "pypi"
-BACKENDS = ("container",)
+BACKENDS = ("container", "microvm", "vm")
 
 _SERVICE = re.compile(r"[a-z][a-z0-9_-]{0,62}")
 _DOMAIN = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}")

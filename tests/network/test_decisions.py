@@ -13,7 +13,7 @@ from dsec_nodeagent.network.policy import CLOSED, NO_RULE, WITHHELD, Policy, Tar
 from dsec_nodeagent.network.relay import hosts_asked_for
 from dsec_nodeagent.network.settings import NetworkSettings
 from dsec_schemas import wire
-from dsec_schemas.errors import InvalidRequest
+from dsec_schemas.errors import InfrastructureError, InvalidRequest
 from dsec_schemas.operations import SetNetwork
 
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -125,3 +125,19 @@ def test_a_server_name_is_found_however_the_hello_is_cut():
     in_records = b"".join(hello[:3] + len(part).to_bytes(2) + part for part in (hello[5:50], hello[50:]))
     assert hosts_asked_for(hello) == hosts_asked_for(in_records) == ["a.example"]
     assert hosts_asked_for(b"SSH-2.0-x\r\n") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("NETWORK_OPEN", "10.0.0.0/8"),
+        ("NETWORK_OPEN", '["10.0.0.1/8"]'),
+        ("NETWORK_SERVICES", '{"db": ["db.example:5432"]}'),
+        ("PYPI_INDEX", "https://me:secret@[::1]/simple"),
+    ],
+)
+def test_a_wrong_setting_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(f"DSEC_{name}", value)
+    with pytest.raises(InfrastructureError, match=f"(?i){name}") as caught:
+        NetworkSettings.load()
+    assert "secret" not in str(caught.value)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import dsec
+from dsec_nodeagent.network.stack import abort
 from tests import host
 from tests.network.lab import NODE, OPENED, OTHER, PRIVATE, WEB
 from tests.network.probes import Held, connect, expect, refusals
@@ -145,6 +146,18 @@ threading.Thread(target=lambda: (peer.sendall(data), peer.shutdown(socket.SHUT_W
 print(peer.makefile("rb").read() == data)"""
     with client.create(network=["web.test"]) as sb:
         assert sb.run(["python", "-c", code], timeout=60).stdout == "True\n"
+
+
+def test_an_answer_that_a_reset_follows_arrives(lab, client):
+    def answer(peer, *_):
+        peer.recv(1)
+        peer.sendall(b"too large")
+        abort(peer)
+
+    lab.world.serve(413, answer)
+    with client.create(network=["web.test"]) as sb:
+        result = sb.run("for n in {1..20}; do exec 3<>/dev/tcp/web.test/413; echo >&3; cat <&3; done")
+        assert result.stdout == "too large" * 20
 
 
 def test_connections_are_limited_and_ended_ones_make_room(client):

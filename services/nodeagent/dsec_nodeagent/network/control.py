@@ -10,10 +10,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
 
 from dsec_common.service import background
-from dsec_nodeagent.keeper.backend import Host
+from dsec_nodeagent.container.container import Container
+from dsec_nodeagent.keeper.backend import Host, Runner
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.network import devices
 from dsec_nodeagent.network.messages import MAX_MESSAGE, Notice, Order
@@ -27,6 +29,15 @@ log = logging.getLogger(__name__)
 
 PATIENCE = 60.0
 RETRY = 1.0
+
+
+@runtime_checkable
+class Guest(Protocol):
+    """A runner whose sandbox has a kernel of its own. It makes the device there, and relays its packets."""
+
+    def open_network(self) -> int: ...
+
+    def set_network_env(self, env: dict[str, str]) -> None: ...
 
 
 class Router:
@@ -62,7 +73,7 @@ class Router:
             with contextlib.suppress(OSError):
                 socket.send_fds(self._socket, [wire.encode(order)], fds)
                 notice = await asyncio.wait_for(self._answer, PATIENCE)
-        if not notice:
+        if not (notice and self._socket):
             self._lose()
             raise InfrastructureError("the node's network router failed; the node agent's log has the cause")
         if notice.problem:
@@ -105,7 +116,8 @@ class Router:
 class Network:
     """One sandbox's. Until that has a rule, this does nothing."""
 
-    def __init__(self, router: Router, sandbox_id: str, order: Assigned) -> None:
+    def __init__(self, router: Router, sandbox_id: str, order: Assigned, runner: Runner) -> None:
+        self._guest = runner if isinstance(runner, Guest) else None
         self._router, self._id, self._order = router, sandbox_id, order
         self._rules: list[str] = []
         self._down_until = -math.inf
@@ -137,14 +149,21 @@ class Network:
             with contextlib.ExitStack() as closing:
                 try:
                     await router.open()
-                    fds = [] if self._id in router.attached else await devices.make(closing, container.blank.pidfd)
-                    if fds:
-                        devices.name_the_resolver(container.blank.pid)
+                    fds = [] if self._id in router.attached else await self._make_devices(closing, container)
                 except OSError as error:
                     raise InfrastructureError(f"cannot give the sandbox a network device: {error}") from None
                 container.network_env = (await router.order(Order(sandbox=self._id, rules=rules), fds)).env
+            if self._guest:
+                self._guest.set_network_env(container.network_env)
             router.attached[self._id] = self
         self._rules, self._down_until = rules, min(self._down_until, time.monotonic())
+
+    async def _make_devices(self, closing: contextlib.ExitStack, container: Container) -> list[int]:
+        if self._guest:
+            closing.callback(os.close, near := self._guest.open_network())
+            return await devices.make(closing, container.blank.pidfd, near)
+        devices.name_the_resolver(container.blank.pid)
+        return await devices.make(closing, container.blank.pidfd)
 
     def mend(self) -> None:
         """The router has died."""

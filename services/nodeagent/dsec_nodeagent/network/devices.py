@@ -24,7 +24,7 @@ _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFMTU, _IFF_UP = 0x8914, 0x8916, 0x8922, 1
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33
 
 
-def _tun(closing: contextlib.ExitStack) -> int:
+def tun(closing: contextlib.ExitStack) -> int:
     """The default route of this thread's namespace, for as long as the descriptor is open."""
     fd = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     closing.callback(os.close, fd)
@@ -37,11 +37,12 @@ def _tun(closing: contextlib.ExitStack) -> int:
     return fd
 
 
-def _make(closing: contextlib.ExitStack, init: int) -> list[int]:
-    linux.setns(init, linux.CLONE_NEWNET)
-    near = _tun(closing)
+def _make(closing: contextlib.ExitStack, init: int, near: int | None) -> list[int]:
+    if near is None:
+        linux.setns(init, linux.CLONE_NEWNET)
+        near = tun(closing)
     linux.unshare(linux.CLONE_NEWNET)
-    far = _tun(closing)
+    far = tun(closing)
     listener = closing.enter_context(socket.socket())
     for option in (_SO_SNDBUFFORCE, _SO_RCVBUFFORCE):
         listener.setsockopt(socket.SOL_SOCKET, option, BUFFER)
@@ -51,10 +52,10 @@ def _make(closing: contextlib.ExitStack, init: int) -> list[int]:
     return [near, far, listener.fileno()]
 
 
-async def make(closing: contextlib.ExitStack, init: int) -> list[int]:
-    """A device in the namespace of the pidfd `init`; and in a new one, a device and a listener. See `stack`."""
+async def make(closing: contextlib.ExitStack, init: int, near: int | None = None) -> list[int]:
+    """A device in the namespace of the pidfd `init`, or `near`; and in a new one, a device and a listener."""
     thread = ThreadPoolExecutor(1)  # it ends after this job, so it need not find its way back
-    job = thread.submit(_make, closing, init)
+    job = thread.submit(_make, closing, init, near)
     thread.shutdown(wait=False)
     return await asyncio.wrap_future(job)
 

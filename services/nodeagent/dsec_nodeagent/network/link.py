@@ -18,7 +18,7 @@ from dsec_common.service import background
 from dsec_nodeagent.network import dns, mirror, packets
 from dsec_nodeagent.network.devices import FIRST_NAME, ROUTER
 from dsec_nodeagent.network.index import Index
-from dsec_nodeagent.network.outside import Outside, Share
+from dsec_nodeagent.network.outside import LOOK_UPS, Outside, Share
 from dsec_nodeagent.network.policy import NO_RULE, WITHHELD, Address, Policy, Target
 from dsec_nodeagent.network.relay import relay
 from dsec_nodeagent.network.stack import Flow, Stack, abort, flushed
@@ -37,9 +37,9 @@ class Link:
     def __init__(
         self, fds: list[int], policy: Policy, outside: Outside, index: Index, on_refusal: Callable[[str], None]
     ) -> None:
-        self._policy, self._outside, self._index, self._on_refusal = policy, outside, index, on_refusal
+        self._policy, self._outside, self._on_refusal = policy, outside, on_refusal
         self._stack = Stack(fds, self._on_flow, self._on_other)
-        self._look_ups, self._fetches = Share(), Share()
+        self._look_ups, self._customer = Share(LOOK_UPS), mirror.Customer(index, self._report)
         self._names: dict[bytes, str] = {}
         self._refusals: set[str] = set()
         self._connections: set[asyncio.Task[None]] = set()
@@ -158,7 +158,7 @@ class Link:
         if not (hiding := self._policy.mirror):
             raise Refused(NO_RULE)
         inner = await self._stack.let_in(flow)
-        await mirror.Session(inner, self._index, hiding, self._fetches, self._report).serve()
+        await mirror.Session(inner, self._customer, hiding).serve()
         await flushed(inner)
         inner.close()
 

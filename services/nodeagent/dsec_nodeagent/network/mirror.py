@@ -14,7 +14,7 @@ import urllib3
 
 from dsec_nodeagent.network.devices import BUFFER, ROUTER
 from dsec_nodeagent.network.index import File, Index
-from dsec_nodeagent.network.outside import Share
+from dsec_nodeagent.network.outside import FETCHES, Share
 from dsec_schemas.network import Hiding, package_name
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 PORT = 80
 URL = f"http://{ROUTER}/simple/"
 ENV = {"PIP_INDEX_URL": URL, "PIP_TRUSTED_HOST": ROUTER, "UV_DEFAULT_INDEX": URL, "UV_INDEX_URL": URL}
+MAX_ANSWERS = 32
+"""Under way at once, for each sandbox. Each holds a page or a block in memory."""
 
 _PATH = re.compile(r"/simple/([A-Za-z0-9][A-Za-z0-9._-]{0,200})(?:/([^/?]*))?(?:\?.*)?")
 _METADATA = ".metadata"
@@ -42,13 +44,20 @@ def page(package: str, files: list[File]) -> bytes:
     return "\n".join([*lines, "</body></html>"]).encode()
 
 
+class Customer:
+    """What one sandbox's connections share."""
+
+    def __init__(self, index: Index, report: Callable[[str], None]) -> None:
+        self.index, self.report = index, report
+        self.share, self.turns = Share(FETCHES), asyncio.Semaphore(MAX_ANSWERS)
+
+
 class Session:
     """One connection."""
 
-    def __init__(
-        self, peer: socket.socket, index: Index, hiding: Hiding, share: Share, report: Callable[[str], None]
-    ) -> None:
-        self._peer, self._index, self._hiding, self._share, self._report = peer, index, hiding, share, report
+    def __init__(self, peer: socket.socket, customer: Customer, hiding: Hiding) -> None:
+        self._peer, self._hiding, self._turns = peer, hiding, customer.turns
+        self._index, self._share, self._report = customer.index, customer.share, customer.report
         self._http = h11.Connection(h11.SERVER)
         self._method = "GET"
 
@@ -57,7 +66,8 @@ class Session:
             while isinstance(request := await self._next(), h11.Request):
                 if not isinstance(await self._next(), h11.EndOfMessage):
                     return
-                await self._answer(request)
+                async with self._turns:
+                    await self._answer(request)
                 self._http.start_next_cycle()
 
     async def _next(self) -> object:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from dsec_nodeagent.network import netlink
+from dsec_nodeagent.network.devices import BUFFER
 from dsec_nodeagent.network.policy import Address
 from dsec_nodeagent.network.settings import NetworkSettings
 
@@ -23,18 +24,19 @@ THREADS, THREADS_EACH = 128, 8
 CONNECT_TIMEOUT = 10
 KEPT_FOR, MAX_KEPT = 30.0, 4096
 
-_threads = ThreadPoolExecutor(THREADS)
+LOOK_UPS, FETCHES = ThreadPoolExecutor(THREADS), ThreadPoolExecutor(THREADS)
+"""Apart, so that a slow package index holds up no name."""
 
 
 class Share:
     """One sandbox's part of the threads that do what blocks."""
 
-    def __init__(self) -> None:
-        self._slots = asyncio.Semaphore(THREADS_EACH)
+    def __init__(self, threads: ThreadPoolExecutor) -> None:
+        self._threads, self._slots = threads, asyncio.Semaphore(THREADS_EACH)
 
     async def run(self, work: Callable[[], T]) -> T:
         await self._slots.acquire()
-        job = asyncio.wrap_future(_threads.submit(work))
+        job = asyncio.wrap_future(self._threads.submit(work))
         job.add_done_callback(self._done)
         return await asyncio.shield(job)  # the thread is taken until the job ends, whoever waits for it
 
@@ -55,7 +57,6 @@ def _look_up(name: str) -> list[Address]:
 
 class Outside:
     def __init__(self, settings: NetworkSettings) -> None:
-        self.settings = settings
         self.connections = 0
         self._crowded = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         self._names: dict[str, tuple[float, list[Address]]] = {}
@@ -86,6 +87,7 @@ class Outside:
             outer = undo.enter_context(socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6))
             outer.setblocking(False)
             outer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            outer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, BUFFER)
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 await asyncio.get_running_loop().sock_connect(outer, (str(address), port))
             undo.pop_all()

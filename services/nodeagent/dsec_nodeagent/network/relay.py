@@ -8,8 +8,10 @@ import ssl
 from collections.abc import Callable
 
 from dsec_nodeagent.network.devices import BUFFER
+from dsec_nodeagent.network.stack import flushed
 
 MAX_GREETING = 1 << 16
+LAST_WORDS = 0.2
 _TLS_HANDSHAKE = b"\x16\x03"
 _REQUEST = re.compile(rb"(GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) /")
 _HOST = re.compile(rb"^host:[ \t]*([^\s:]+)", re.IGNORECASE | re.MULTILINE)
@@ -71,6 +73,12 @@ async def relay(inner: socket.socket, outer: socket.socket, vet: Callable[[str],
     receiving = asyncio.ensure_future(_copy(outer, inner))
     try:
         await asyncio.gather(sending, receiving)
+    except OSError:  # a server may answer and reset at once, and its answer is still to arrive
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(LAST_WORDS):
+                await asyncio.wait([receiving])
+                await flushed(inner)
+        raise
     finally:
         sending.cancel()
         receiving.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import encodings.idna  # noqa: F401  # after the fall from root, an import may be unable to read its file
+import functools
 import logging
 import netrc  # noqa: F401
 import os
@@ -23,10 +24,15 @@ NOBODY = 65534
 
 
 class Router:
-    def __init__(self, keeper: socket.socket, settings: NetworkSettings) -> None:
-        self._keeper, self._settings = keeper, settings
-        self._outside, self._index = Outside(settings), Index(settings.pypi_index)
+    def __init__(self, keeper: socket.socket) -> None:
+        self._keeper = keeper
         self._links: dict[str, Link] = {}
+
+    @functools.cached_property
+    def _shared(self) -> tuple[NetworkSettings, Outside, Index]:
+        """Made for the first order, so that its caller hears of bad settings."""
+        settings = NetworkSettings.load()
+        return settings, Outside(settings), Index(settings.pypi_index)
 
     async def serve(self) -> None:
         waiting = asyncio.Event()
@@ -53,7 +59,8 @@ class Router:
         if order.rules is None:
             await self._links.pop(order.sandbox).close()
             return {}
-        policy = Policy(order.rules, self._settings)
+        settings, outside, index = self._shared
+        policy = Policy(order.rules, settings)
         if order.sandbox in self._links:
             await self._links[order.sandbox].change(policy)
         elif len(fds) < 3:
@@ -63,13 +70,13 @@ class Router:
             def report(text: str) -> None:
                 self._tell(Notice(sandbox=order.sandbox, refused=text))
 
-            self._links[order.sandbox] = Link(fds, policy, self._outside, self._index, report)
+            self._links[order.sandbox] = Link(fds, policy, outside, index, report)
         return (mirror.ENV if policy.mirror else {}) | policy.env
 
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    router = Router(socket.socket(fileno=0), NetworkSettings())
+    router = Router(socket.socket(fileno=0))
 
     async def serve() -> None:
         os.setgroups([])

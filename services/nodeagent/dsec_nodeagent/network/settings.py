@@ -3,9 +3,10 @@
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, PlainValidator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, PlainValidator, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
+from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.fields import Environment
 from dsec_schemas.network import Addresses, Domain, destination
 from dsec_schemas.wire import Model
@@ -51,6 +52,17 @@ class NetworkSettings(BaseSettings):
     """Public, yet closed like private addresses."""
     pypi_index: str = Field("https://pypi.org/simple/", pattern=r"^https?://[^/]")
     """What the mirror reads."""
+
+    @classmethod
+    def load(cls) -> Self:
+        try:
+            return cls()
+        except ValidationError as error:  # without the value, which may hold a password
+            first = error.errors()[0]
+            cause = f"DSEC_{str(first['loc'][0]).upper() if first['loc'] else 'PYPI_INDEX'}: {first['msg']}"
+        except SettingsError as error:
+            cause = f"{error}; it takes JSON"
+        raise InfrastructureError(f"the node's network settings are wrong: {cause}")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
