@@ -46,9 +46,11 @@ def _freed(bench: Bench, system: Dsec, where: str, count: int) -> Iterator[Figur
         bench.guard.check()
         processes.append(sandbox.spawn(["python3", "-c", HOLD_A_HEAP]))
         next(processes[-1].stream())
-    full, seconds = _ram(bench), timed(job.pause)
+    full, start = _ram(bench), time.perf_counter()
+    reported, seconds = job.pause(), time.perf_counter() - start
     share, basis = (full - _ram(bench)) / (full - empty), f"{count} with {HEAP // MIB} MiB of Python objects each"
-    yield Figure("Memory freed by a pause", f"dsec, {where}", share * 100, "%", basis)
+    sizes = f"the host's use had grown by {(full - empty) / MIB:,.0f} MiB, and pause reported {reported / MIB:,.0f} MiB"
+    yield Figure("Memory freed by a pause", f"dsec, {where}", share * 100, "%", f"{basis}; {sizes}")
     yield Figure("Pause, for each such sandbox", f"dsec, {where}", seconds / count * 1000, "ms", basis)
     start = time.perf_counter()
     for process in processes:

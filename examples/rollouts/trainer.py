@@ -33,9 +33,11 @@ async def model(messages: list[Message]) -> Message:
 
 def store(out: Path, key: str, messages: list[Message], reward: float | None, log: str) -> None:
     """Storing a rollout twice does no harm, and a kill leaves no half of one."""
-    draft = out / f"{key.replace('/', '_')}.draft"
-    draft.write_text(json.dumps({"key": key, "messages": messages, "reward": reward, "log": log}))
-    draft.replace(draft.with_suffix(".json"))
+    if not (path := out / f"{key.replace('/', '_')}.json").exists():
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps({"key": key, "messages": messages, "reward": reward, "log": log}))
+        draft.replace(path)
+        print("stored", flush=True)
 
 
 async def set_up(client: dsec.AsyncClient, options: argparse.Namespace, task: int) -> list[dsec.AsyncSandbox]:

@@ -261,6 +261,10 @@ def test_a_start_that_cannot_work_is_refused(run, client):
     with pytest.raises(dsec.InvalidRequest, match="job"):
         client.rollouts.attach("a.b")
     assert run.states() == ["running"]
+    with pytest.raises(dsec.InvalidRequest, match="directory"):
+        client.rollouts.start(client.list(job=run.name)[0], "true", files={"/etc": "not a file"})
+    run.start("agent.reward(2)")
+    assert run.one().reward == 2
 
 
 def test_a_model_that_raises_loses_no_request(run, cluster):
@@ -276,6 +280,24 @@ def test_a_model_that_raises_loses_no_request(run, cluster):
     divisors = itertools.count()
     run.start("agent.reward(say('hi'))")
     assert asyncio.run(main()) == [1]
+
+
+def test_leaving_serve_early_loses_no_rollout(run):
+    for key in "ab":
+        run.start("agent.reward(1)", key)
+    eventually(lambda: run.states() == ["paused", "paused"])
+    with run.attach() as trainer:
+        first = next(trainer.serve(str))
+        assert sorted(rollout.key for rollout in [first, *trainer.serve(str)]) == ["a", "b"]
+
+
+def test_a_trainer_that_falls_silent_is_no_longer_attached(run, cluster):
+    with dsec.Client(cluster.url, cluster.token) as doomed:
+        trainer = doomed.rollouts.attach(run.name)
+        run.start("agent.reward(say('hi') == 'ok')")
+        assert (len(trainer.requests()), run.states()) == (1, ["running", "running"])
+    eventually(lambda: run.states() == ["paused", "paused"])
+    assert run.one().reward == 1
 
 
 def test_restarts_of_the_services_lose_and_repeat_nothing(start_cluster):

@@ -8,6 +8,7 @@ from dsec.blocking import Blocking, blocking, blocking_as
 from dsec.channel import Data
 from dsec.connection import Connection
 from dsec.opening import opening
+from dsec.replay import skipped_by_replay
 from dsec.rollouts.trainer import AsyncTrainer, Trainer
 from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec_schemas import rollouts, subjects, wire
@@ -36,7 +37,7 @@ class AsyncRollouts:
         program: str | Sequence[str],
         *,
         files: Mapping[str, Data] | None = None,
-        timeout: float = 3600,
+        timeout: float | None = 3600,
         image: str = "python",
         **options: Any,
     ) -> str:
@@ -56,14 +57,14 @@ class AsyncRollouts:
         if not info.job or not info.key:
             raise InvalidRequest(f"sandbox {agent.id} needs a job and a key to have a hosted loop")
         worker = await self._create(image, job=info.job, key=f"worker/{agent.id}", replay=True, **options)
+        token = skipped_by_replay.set(True)  # a start that failed may come again with other files
         try:
             client = (resources.files(__name__) / "dsec_agent.py").read_bytes()
             await worker.files.write(f"{CLIENT_DIRECTORY}/dsec_agent.py", client, user="0")
             for path, content in (files or {}).items():
                 await worker.files.write(path, content)
-        except InvalidRequest:
-            await worker.stop()
-            raise
+        finally:
+            skipped_by_replay.reset(token)
         root = (await worker.info()).root
         search_path = ((root.config.env if root else {}) | dict(options.get("env") or {})).get("PYTHONPATH")
         command.env = _VARIABLES | {"PYTHONPATH": ":".join(filter(None, (search_path, CLIENT_DIRECTORY)))}

@@ -145,7 +145,7 @@ class AsyncTrainer:
         """
         if concurrency < 1:
             raise InvalidRequest("concurrency is at least 1")
-        answering = asyncio.create_task(self._answer_all(model, concurrency))
+        answering, given = asyncio.create_task(self._answer_all(model, concurrency)), set(self._collected)
         try:
             while True:
                 collecting = asyncio.create_task(self.finished())
@@ -158,11 +158,13 @@ class AsyncTrainer:
                 if not collecting.result():
                     return
                 for rollout in collecting.result():
+                    given.add(rollout.id)
                     yield rollout
-        finally:
+        finally:  # what was taken and never handed on is still open
             abandon(answering)
-            self._cursors["requests"] = ""  # those that were cut off are still to be answered
+            self._cursors = dict.fromkeys(self._cursors, "")
             self._unanswered.clear()
+            self._collected &= given
 
     async def _answer_all(self, model: Model, concurrency: int) -> None:
         slots = asyncio.Semaphore(concurrency)
