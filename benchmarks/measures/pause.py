@@ -34,10 +34,8 @@ print("ok")
 
 
 def _ram(bench: Bench) -> int:
-    """In use on the whole host, outside the page cache. zram's own memory counts."""
     bench.settle()
-    info = host.meminfo()
-    return host.memory().used - (info["SwapTotal"] - info["SwapFree"])
+    return host.ram()
 
 
 def _freed(bench: Bench, system: Dsec, where: str, count: int) -> Iterator[Figure]:

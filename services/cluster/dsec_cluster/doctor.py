@@ -81,6 +81,7 @@ def examine() -> Iterator[Finding]:
         yield Finding(f"the {name} file system", _has_file_system(name), remedy)
     for device, module in (("/dev/fuse", "fuse"), ("/dev/loop-control", "loop")):
         yield Finding(device, os.path.exists(device), f"modprobe {module}")
+    yield Finding("/dev/net/tun", os.path.exists("/dev/net/tun"), "modprobe tun; network rules need it", vital=False)
     limit = Path("/proc/sys/user/max_user_namespaces")
     allowed = limit.exists() and int(limit.read_text()) > 0
     yield Finding("user namespaces", allowed, "sysctl user.max_user_namespaces=65536")
