@@ -100,6 +100,7 @@ def test_a_pause_ends_qemu_and_loses_no_byte_on_its_way(create):
 def test_a_fork_carries_memory_and_processes(create):
     parent = create()
     parent.run("echo kept >/dev/shm/m; mkfifo /ask; (x=secret; while read _ </ask; do echo $x >/told; done) &")
+    parent.run("yes xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx | head -c 200M >/dev/shm/big")
     talker = parent.spawn("while :; do echo tick; sleep 0.05; done")
     children = parent.fork(2)
     try:
@@ -108,6 +109,8 @@ def test_a_fork_carries_memory_and_processes(create):
         assert [sb.run(probe).stdout.split()[:2] for sb in children] == [["secret", "kept"]] * 2
         assert children[0].run("pgrep -f 'echo [t]ick'").ok
         assert not parent.files.exists("/told")
+        assert children[1].run("cat /dev/shm/big >/dev/null; tail -c1 /dev/shm/big").stdout == "x"
+        assert qemu.private_memory(children[1]) < qemu.private_memory(parent) - (120 << 20)
         for values in zip(*(sb.run(own).stdout.splitlines() for sb in (parent, *children)), strict=True):
             assert len(set(values)) == 3
         talker.kill()
@@ -137,6 +140,24 @@ def test_a_qemu_killed_from_the_host_is_the_platforms_failure(create):
         with pytest.raises(dsec.SandboxLost):
             call()
     eventually(lambda: not host.cgroups(sb.id))
+
+
+def test_a_sealed_grade_runs_in_a_new_guest(client, create, tmp_path):
+    (tmp_path / "hidden").write_text("test")
+    client.images.add(tmp_path, "vm-hidden", at="/repo")
+    sb = create()
+    sb.run("mkdir /repo; echo bug >/repo/code; echo set up >/tool; touch /repo/old")
+    sb.baseline()
+    sb.run("echo fix >/repo/code; rm /repo/old; echo cheat | tee /tool /repo/hidden /repo/conftest.py; sleep 300 &")
+    look = "cat /repo/code /tool /repo/hidden; echo; ls /repo; pgrep sleep; true"
+    for _ in range(2):
+        grade = sb.grade(look, keep=["/repo"], layers=["vm-hidden"])
+        assert grade.stdout == "fix\nset up\ntest\ncode\nhidden\n"
+        assert (grade.dropped, list(grade.flagged)) == (["/repo/conftest.py", "/tool"], ["/repo/conftest.py"])
+        sb.pause()
+    assert sb.run("cat /repo/hidden").stdout == "cheat\n"
+    with pytest.raises(dsec.InvalidRequest, match="live"):
+        sb.grade("true", keep=["/repo"], mode="live")
 
 
 def test_protected_paths(create):

@@ -10,9 +10,10 @@ from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.vm import drives, template, workshop
 from dsec_nodeagent.vm.hardware import DiskFile, Files, Shape
 from dsec_nodeagent.vm.machine import Machine
+from dsec_nodeagent.vm.origins import ForGrader, Saved
 from dsec_nodeagent.vm.own_disk import DiskRunner
 from dsec_nodeagent.vm.remote import Crashed
-from dsec_nodeagent.vm.runner import Saved, VmRunner
+from dsec_nodeagent.vm.runner import VmRunner
 from dsec_schemas.errors import InfrastructureError, InvalidRequest
 from dsec_schemas.events import Assigned
 
@@ -24,13 +25,16 @@ class MicroVms:
         self._host, self._workshop = host, workshop.of(host)
 
     async def create(self, sandbox_id: str, order: Assigned, lose: Callable[[str], None]) -> VmRunner:
-        origin: Saved | None = self._host.origin(order)
+        given: Saved | ForGrader | None = self._host.origin(order)
+        origin = given if isinstance(given, Saved) else None
         await self._workshop.open()
         with contextlib.ExitStack() as closing:
             if origin:
                 shape, files = await asyncio.to_thread(self._inherit, closing, origin)
             else:
                 shape, files = await asyncio.to_thread(self._equip, closing, order)
+            if isinstance(given, ForGrader):
+                files.disks[1] = await asyncio.to_thread(self._overlay, closing, given.disk)
             machine = await self._workshop.machine(sandbox_id, order.project, order.spec, shape, files, closing)
         runner: VmRunner | None = None
         try:
@@ -73,10 +77,12 @@ class MicroVms:
         return shape, Files(shop.payload, disks, layers, shop.settings.dax)
 
     def _inherit(self, closing: contextlib.ExitStack, origin: Saved) -> tuple[Shape, Files]:
-        node_dir = self._host.settings.node_dir
-        disks = [drives.overlaid(closing, node_dir, drives.shared(closing, chain)) for chain in origin.files.disks]
+        disks = [self._overlay(closing, chain) for chain in origin.files.disks]
         layers = [drives.owned(closing, os.dup(fd)) for fd in origin.files.layers]
         return origin.shape, dataclasses.replace(origin.files, disks=disks, layers=layers)
+
+    def _overlay(self, closing: contextlib.ExitStack, chain: list[DiskFile]) -> list[DiskFile]:
+        return drives.overlaid(closing, self._host.settings.node_dir, drives.shared(closing, chain))
 
     async def _start(self, machine: Machine, origin: Saved | None) -> None:
         if origin:

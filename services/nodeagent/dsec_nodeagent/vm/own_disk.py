@@ -15,8 +15,9 @@ from dsec_nodeagent.keeper.states import ABANDONED
 from dsec_nodeagent.vm import drives
 from dsec_nodeagent.vm.link import Kind
 from dsec_nodeagent.vm.machine import Machine
+from dsec_nodeagent.vm.origins import Saved
 from dsec_nodeagent.vm.remote import Crashed
-from dsec_nodeagent.vm.runner import Saved, VmRunner
+from dsec_nodeagent.vm.runner import VmRunner
 from dsec_schemas.errors import Error, InvalidRequest, NotFound
 from dsec_schemas.events import Assigned
 from dsec_schemas.operations import Changes, Checkpoint, Exit, Screen
@@ -38,7 +39,6 @@ class DiskRunner(VmRunner):
         self._greeting: asyncio.Task[None] | None = None
         self._refusal: Error | None = None
         self._agent_timeout = agent_timeout
-        machine.on_event = self._on_event
 
     def _on_hello(self) -> None:
         if not self._has_agent and (not self._greeting or self._greeting.done()):
@@ -55,6 +55,7 @@ class DiskRunner(VmRunner):
         self._changes.announce()
 
     def _on_event(self, name: str, data: dict[str, Any]) -> None:
+        super()._on_event(name, data)
         if name == "GUEST_PANICKED":
             self._crash("its kernel has panicked")
         elif (name == "RESET" or (name == "VSERPORT_CHANGE" and not data.get("open"))) and not self._over:
@@ -64,8 +65,8 @@ class DiskRunner(VmRunner):
 
     async def _carry_out(self, op: Operation) -> Exit:
         action = op.action
-        if action.kind in ("diff", "baseline") or (isinstance(action, Changes) and action.exclude):
-            raise InvalidRequest("a VM's own disk is kept as blocks, so it has no diff, no baseline and no exclude")
+        if action.kind in ("diff", "baseline", "sieve") or (isinstance(action, Changes) and action.exclude):
+            raise InvalidRequest("a VM's own disk is kept as blocks: it has no diff, baseline, exclude or sealed grade")
         if isinstance(action, Changes):
             await self._pack(op)
             return op.done()
@@ -95,13 +96,7 @@ class DiskRunner(VmRunner):
         machine = self._machine
         with contextlib.ExitStack() as closing:
             async with self._running():
-                await machine.qmp.call("stop")
-                self._remote.hold(True)
-                try:
-                    node_dir = self._host.settings.node_dir
-                    chain = await asyncio.to_thread(drives.frozen, closing, node_dir, machine.files.disks[0])
-                finally:
-                    await self._go_on()
+                chain = await self._copy_disk(closing, 0)
             reader, writer = os.pipe()
             op.attach(0, source := pipes.Source(reader))
             closing.callback(source.close)

@@ -8,7 +8,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dsec_common.changes import Changes
 from dsec_nodeagent.keeper import pipes, process, states
@@ -17,8 +17,11 @@ from dsec_nodeagent.vm.cable import Cable
 from dsec_nodeagent.vm.link import COUNT, WINDOW, Kind, Link, Violation
 from dsec_schemas import errors, wire
 from dsec_schemas.fields import MIB
-from dsec_schemas.operations import Exit, Start
+from dsec_schemas.operations import Action, Exit, Start
 
+M = TypeVar("M", bound=wire.Model)
+
+MAX_ANSWER = 64 * MIB
 TICK = 5.0
 SILENCE = 60.0
 """How long a guest may leave us without an answer, or a command may outlast its timeout."""
@@ -42,6 +45,25 @@ class Position(NamedTuple):
     number: int
     unread: bytes
     unsent: bytes
+
+
+class Errand(Operation):
+    """An operation of the host's own, which keeps its output."""
+
+    def __init__(self, action: Action) -> None:
+        super().__init__(Start(op="errand-0", action=action), b"")
+        self._printed = bytearray()
+
+    def print(self, stream: int, data: bytes) -> None:
+        self._printed += data
+        if len(self._printed) > MAX_ANSWER:
+            raise Violation("its agent's answer is too long")
+
+    def answer(self, model: type[M]) -> M:
+        try:
+            return wire.decode(model, bytes(self._printed))
+        except errors.InvalidRequest:
+            raise Crashed("its agent's answer cannot be read") from None
 
 
 class _Credit(pipes.Source):

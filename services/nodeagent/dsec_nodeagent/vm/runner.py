@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import signal
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from typing import Any
 
 from dsec_common import layer_health
 from dsec_common.changes import Changes as Signal
@@ -18,25 +19,19 @@ from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.vm import cable, drives, dump
 from dsec_nodeagent.vm.display import Display
 from dsec_nodeagent.vm.dump import Dump
-from dsec_nodeagent.vm.hardware import Files, Shape, layer_slot
+from dsec_nodeagent.vm.hardware import DiskFile, layer_slot
 from dsec_nodeagent.vm.link import Kind, NetworkSetup, Refresh, Setup
 from dsec_nodeagent.vm.machine import Machine
-from dsec_nodeagent.vm.remote import Crashed, Position, Remote, Silent
+from dsec_nodeagent.vm.origins import ForGrader, Saved
+from dsec_nodeagent.vm.remote import Crashed, Errand, Remote, Silent
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, QuotaExceeded, SandboxLost
 from dsec_schemas.events import Assigned
-from dsec_schemas.operations import Checkpoint, Exit, Screen, Start
+from dsec_schemas.operations import Checkpoint, Exit, Screen, Sieve, Sieved
 
-
-@dataclass(frozen=True, eq=False)
-class Saved:
-    """A VM at one moment, which forks start from. Its files are closed when nothing refers to it."""
-
-    shape: Shape
-    files: Files
-    dump: Dump
-    position: Position
-    has_agent: bool
+_FAULTS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL)
+STARVED = 80
+"""The share of the time, in percent, for which a silent guest must have waited for a CPU to be excused."""
 
 
 def _fresh(*, renamed: bool) -> Refresh:
@@ -60,18 +55,18 @@ class VmRunner:
         """What it is saved as, while it is paused."""
         self._saved = contextlib.ExitStack()
         self._over: Exception | None = None
-        machine.on_end = self._on_end
+        machine.on_end, machine.on_event = self._on_end, self._on_event
 
     def _on_hello(self) -> None:
         pass
 
     async def set_up(self) -> None:
         """Give the agent its sandbox."""
-        files = self._machine.files
+        files, spec = self._machine.files, self._order.spec
+        if spec.origin and not spec.origin.grader:  # a fork whose own disk has rebooted
+            spec = spec.model_copy(update={"origin": None})
         setup = Setup(
-            order=self._order.model_copy(
-                update={"ids": [], "spec": self._order.spec.model_copy(update={"origin": None})}
-            ),
+            order=self._order.model_copy(update={"ids": [], "spec": spec}),
             fresh=_fresh(renamed=True),
             slots=[layer_slot(index) for index in range(len(files.layers))],
             dax=files.dax,
@@ -83,9 +78,15 @@ class VmRunner:
         if self._has_agent:
             await self._remote.ask(Kind.REFRESH, wire.encode(_fresh(renamed=True)))
 
+    def _on_event(self, name: str, data: dict[str, Any]) -> None:
+        if name == "BLOCK_IO_ERROR" and data.get("nospace") and not self._over:  # its own limit is another error
+            self._be_lost("the node's disk is full")
+
     def _on_end(self, ending: Ending) -> None:
         if self._machine.shutdown:
             self._crash("its kernel has panicked, halted or been switched off")
+        elif ending.signaled and ending.code - 128 in _FAULTS:
+            self._crash("it did something that QEMU could not bear")
         elif not self._over:
             self._be_lost(f"QEMU ended with code {ending.code}: {self._machine.console[-300:]}")
 
@@ -115,6 +116,8 @@ class VmRunner:
         except (Crashed, Error) as failure:
             self._check_layers(began, isinstance(failure, Silent))
             if isinstance(failure, Silent):
+                if self._machine.jail.group.pressure("cpu") > STARVED:
+                    raise InfrastructureError("the node was too busy to run the guest") from None
                 self._crash(str(failure))
             if isinstance(self._over, Error):
                 raise self._over from None
@@ -137,6 +140,8 @@ class VmRunner:
         if isinstance(action, Screen) and self._display:
             await self._show_console()
             await self._display.run(op, action)
+        elif isinstance(action, Sieve):
+            await self._sieve(op, action)
         elif isinstance(action, Checkpoint):
             if action.kind == "baseline" or not self._has_baseline:
                 await self._mark_baseline()
@@ -152,13 +157,42 @@ class VmRunner:
             await self._remote.ask(Kind.CONSOLE)
 
     async def _mark_baseline(self) -> None:
-        """The guest keeps it, so one that is paused has to run for a moment."""
+        async with self._awake():
+            await self._remote.run(Errand(Checkpoint(kind="baseline")))
+            self._has_baseline = True
+
+    async def _sieve(self, op: Operation, action: Sieve) -> None:
+        """The guest leaves a grader's files on its second disk, and a new guest gets that disk as it is then."""
+        if action.share_network:
+            raise InvalidRequest('a VM\'s network cannot be joined, so it has no mode="live"')
+        with contextlib.ExitStack() as closing:
+            async with self._awake():
+                await self._remote.run(errand := Errand(action))
+                sieved = errand.answer(Sieved)
+                files = ForGrader(await self._copy_disk(closing, 1))
+            weakref.finalize(files, closing.pop_all().close)
+        op.violations += [("dropped", f"{path}: {reason}") for path, reason in sieved.steering.items()]
+        sieved.checkpoint = self._host.hold(op, files)
+        op.print(0, sieved.model_dump_json().encode())
+
+    async def _copy_disk(self, closing: contextlib.ExitStack, number: int) -> list[DiskFile]:
+        """Of a guest that is running, and that nothing else pauses meanwhile."""
+        await self._machine.qmp.call("stop")
+        self._remote.hold(True)
+        try:
+            chain = self._machine.files.disks[number]
+            return await asyncio.to_thread(drives.frozen, closing, self._host.settings.node_dir, chain)
+        finally:
+            await self._go_on()
+
+    @contextlib.asynccontextmanager
+    async def _awake(self) -> AsyncIterator[None]:
+        """For what only the guest can do: one that is paused runs for that long."""
         async with self._switching:
             if was_paused := self._state is not None:
                 await self._restore()
             try:
-                await self._remote.run(Operation(Start(op="baseline-0", action=Checkpoint(kind="baseline")), b""))
-                self._has_baseline = True
+                yield
             finally:
                 if was_paused:
                     await self._put_away()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsec_common import virtualization
+from dsec_nodeagent.container.disks import LEDGER
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.vm import cache, drives, payload, template
 from dsec_nodeagent.vm.dump import Dump
@@ -60,6 +61,9 @@ class Workshop:
         built = payload.build(self.settings.kernel)
         self._root.mkdir(parents=True, exist_ok=True)
         cache.run("mount", "--no-mtab", "-t", "ext4", "-o", "loop,ro,nodev,nosuid", built / "root", self._root)
+        device = os.stat(self._root).st_dev
+        with open(self._host.settings.node_dir / LEDGER, "a") as ledger:
+            ledger.write(f"/dev/{Path(f'/sys/dev/block/{os.major(device)}:{os.minor(device)}').resolve().name}\n")
         kernel, initrd, self.payload = (os.open(built / name, os.O_RDONLY) for name in ("vmlinuz", "initrd", "root"))
         self.boot, self._payload_name = Boot(kernel, initrd), built.name
 
@@ -72,7 +76,7 @@ class Workshop:
             qos=spec.qos,
             job=spec.job,
             # A fork that writes to a hole in its parent's memory file fills that too.
-            memory=(shape.base + shape.rest) * (2 if spec.origin else 1) + QEMU_MEMORY,
+            memory=(shape.base + shape.rest) * (2 if spec.origin and not spec.origin.grader else 1) + QEMU_MEMORY,
             cpu=(spec.cpu if files.own_disk else shape.cpus) + QEMU_CPU,
             pids=shape.cpus + QEMU_THREADS,
         )

@@ -17,6 +17,7 @@ from dsec_common.settings import Settings
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.containers import ContainerRunner, Containers
 from dsec_nodeagent.keeper.process import shell_of
+from dsec_nodeagent.keeper.states import Lineage
 from dsec_nodeagent.vm.cable import Cable
 from dsec_nodeagent.vm.guest import system
 from dsec_nodeagent.vm.guest.carried import Carried
@@ -25,7 +26,7 @@ from dsec_nodeagent.vm.guest.image import ImageRuntime
 from dsec_nodeagent.vm.link import COUNT, Kind, Link, NetworkSetup, Refresh, Setup
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, InfrastructureError
-from dsec_schemas.operations import Command, Control, Exit, FileCall, Start
+from dsec_schemas.operations import Command, Control, Exit, FileCall, Sieve, Start
 
 _NO_LIMIT = 1 << 50
 
@@ -37,6 +38,7 @@ class Agent:
         self._host = host
         self._operations: dict[int, Carried] = {}
         self._console: asyncio.Task[None] | None = None
+        self._for_grader: Lineage | None = None
         self._link = Link(system.open_port(), self._receive, _give_up)
         self._cable = Cable(self._link)
         self._link.send(Kind.HELLO)
@@ -45,7 +47,7 @@ class Agent:
         match kind:
             case Kind.START:
                 op = self._operations[number] = Carried(self._link, number, *wire.decode_with_data(Start, data))
-                background(self._answer(number, self._runner.run(op)))
+                background(self._answer(number, self._run(op)))
             case Kind.SETUP | Kind.REFRESH | Kind.CLOSE_SHELL | Kind.CONSOLE | Kind.SYNC:
                 background(self._answer(number, self._serve(kind, data)))
             case Kind.NETWORK:  # at once, for the command that follows it
@@ -58,6 +60,16 @@ class Agent:
                 self._link.send(Kind.PING)
             case _ if number in self._operations:
                 _steer(self._operations[number], kind, data)
+
+    async def _run(self, op: Carried) -> Exit:
+        if not isinstance(op.action, Sieve) or not isinstance(self._host.runtime, ImageRuntime):
+            return await self._runner.run(op)
+        self._for_grader = None  # the host has copied the last one's files by now
+        end = await self._runner.run(op)
+        assert isinstance(op.holds, Lineage)
+        self._for_grader, op.holds = op.holds, None
+        await asyncio.to_thread(self._host.runtime.leave_for_grader, self._for_grader)
+        return end
 
     async def _answer(self, number: int, work: Awaitable[wire.Model | None]) -> None:
         try:
@@ -78,6 +90,10 @@ class Agent:
                 self._refresh(setup.fresh)
                 if isinstance(self._host.runtime, ImageRuntime):
                     self._host.runtime.plug(setup)
+                    if origin := setup.order.spec.origin:
+                        self._host.checkpoints[origin.checkpoint] = self._for_grader = (
+                            self._host.runtime.left_for_grader()
+                        )
                 self._runner = await Containers(self._host).create("sandbox", setup.order, _give_up)
             case Kind.REFRESH:
                 self._refresh(wire.decode(Refresh, data))

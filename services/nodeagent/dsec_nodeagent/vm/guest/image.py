@@ -4,6 +4,7 @@ It is as far made as it can be before a template is saved. So its code cannot re
 """
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -19,6 +20,7 @@ from dsec_common import linux
 from dsec_common.settings import Settings
 from dsec_nodeagent.container import disks
 from dsec_nodeagent.container.runtime import Frozen, Runtime, Stock
+from dsec_nodeagent.keeper.states import Lineage
 from dsec_nodeagent.network import devices
 from dsec_nodeagent.vm.guest import system
 from dsec_nodeagent.vm.link import Setup
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 _CLONE_FS = 0x200
 _DISK, _SPARE_DISK = "/dev/vda", "/dev/vdb"
+_GRADER = "grader.json"
 
 
 def _mount(device: str, target: Path) -> None:
@@ -88,10 +91,21 @@ class ImageRuntime(Runtime):
             device = system.block_device(slot, setup.dax)
             linux.mount(device, str(target), "erofs", linux.MS_RDONLY | linux.MS_NODEV, "dax=always" * setup.dax)
 
-    async def new_frozen(self, size: int, above: int) -> Frozen:
+    def _spare(self) -> Path:
         if not self._spare_path.exists():
             _mount(_SPARE_DISK, self._spare_path)
-        path = Path(tempfile.mkdtemp(dir=self._spare_path))
+        return self._spare_path
+
+    def leave_for_grader(self, lineage: Lineage) -> None:
+        """Blocks."""
+        (self._spare() / _GRADER).write_text(json.dumps([[copy.path, copy.above] for copy in lineage.frozen]))
+        os.sync()
+
+    def left_for_grader(self) -> Lineage:
+        return Lineage(tuple(Frozen(*copy) for copy in json.loads((self._spare() / _GRADER).read_text())))
+
+    async def new_frozen(self, size: int, above: int) -> Frozen:
+        path = Path(tempfile.mkdtemp(dir=self._spare()))
         frozen = Frozen(f"{path}/upper", above)
         disks.lay_out(path)
         weakref.finalize(frozen, threading.Thread(target=shutil.rmtree, args=(path, True)).start)

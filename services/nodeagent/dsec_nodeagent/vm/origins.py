@@ -1,0 +1,25 @@
+"""What a new VM can start from, besides an image. The files of each are closed when nothing refers to it."""
+
+from dataclasses import dataclass
+
+from dsec_nodeagent.vm.dump import Dump
+from dsec_nodeagent.vm.hardware import DiskFile, Files, Shape
+from dsec_nodeagent.vm.remote import Position
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """A VM at one moment, for its forks."""
+
+    shape: Shape
+    files: Files
+    dump: Dump
+    position: Position
+    has_agent: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ForGrader:
+    """A guest's second disk, with its baseline and the changes that a grader is to get."""
+
+    disk: list[DiskFile]
