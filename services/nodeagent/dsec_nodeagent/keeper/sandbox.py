@@ -188,8 +188,6 @@ class Sandbox:
         if self.order.spec.key and op.id != ENTRYPOINT:
             self._use = self._use or asyncio.ensure_future(self.report(events.Used))
             await self._use
-        if isinstance(action, ops.Sieve) and self.order.spec.backend != "container":
-            raise InvalidRequest('only a container can be graded sealed or live; pass mode="in_place"')
         if isinstance(action, ops.SetNetwork):
             await self._network.set(action.network)
             return op.done()
