@@ -35,13 +35,14 @@ class DiskRunner(VmRunner):
     ) -> None:
         super().__init__(host, machine, order, lose, origin)
         self._has_baseline = self._has_console = True
-        self._had_agent = self._has_agent
+        self._had_agent = self._vm.has_agent
         self._greeting: asyncio.Task[None] | None = None
         self._refusal: Error | None = None
         self._agent_timeout = agent_timeout
+        self._vm.on_event = self._on_event
 
     def _on_hello(self) -> None:
-        if not self._has_agent and (not self._greeting or self._greeting.done()):
+        if not self._vm.has_agent and (not self._greeting or self._greeting.done()):
             self._greeting = background(self._greet())
 
     async def _greet(self) -> None:
@@ -52,14 +53,13 @@ class DiskRunner(VmRunner):
             pass
         except Error as error:
             self._refusal = InvalidRequest(f"the guest's agent cannot start: {str(error)[:1000]}")
-        self._changes.announce()
+        self._vm.changes.announce()
 
     def _on_event(self, name: str, data: dict[str, Any]) -> None:
-        super()._on_event(name, data)
         if name == "GUEST_PANICKED":
-            self._crash("its kernel has panicked")
-        elif (name == "RESET" or (name == "VSERPORT_CHANGE" and not data.get("open"))) and not self._over:
-            self._has_agent = False
+            self._vm.crash("its kernel has panicked")
+        elif (name == "RESET" or (name == "VSERPORT_CHANGE" and not data.get("open"))) and not self._vm.over:
+            self._vm.has_agent = False
             self._remote.reset("it has rebooted, or its agent has ended")
             self._machine.discard_unread()
 
@@ -78,25 +78,27 @@ class DiskRunner(VmRunner):
         raise InvalidRequest("a VM that boots its own disk has no network, so it takes no rules")
 
     async def _await_agent(self, op: Operation) -> None:
-        op.on_cancel, waited = self._changes.announce, 0
-        while not await self._changes.until(lambda: self._has_agent or self._refusal or self._over or op.cancelled, 1):
-            if (waited := waited + (self._state is None)) >= self._agent_timeout:
+        op.on_cancel, waited = self._vm.changes.announce, 0
+        while not await self._vm.changes.until(
+            lambda: self._vm.has_agent or self._refusal or self._vm.over or op.cancelled, 1
+        ):
+            if (waited := waited + (not self._vm.paused)) >= self._agent_timeout:
                 if self._had_agent:
                     raise Crashed(f"its agent has not come back in {waited} s")
                 hint = f"see docs/vms.md. Its serial console ends: {self._machine.console[-600:]!r}"
                 raise InvalidRequest(f"no agent has started in the guest in {waited} s; {hint}")
-        self._require_alive()
-        if not self._has_agent:
+        self._vm.require_alive()
+        if not self._vm.has_agent:
             raise self._refusal or NotFound(f"operation {op.id} was cancelled")
 
     async def _pack(self, op: Operation) -> None:
         """The disk as a power cut would leave it, after an agent has written out the guest's cache."""
-        if self._has_agent:
+        if self._vm.has_agent:
             await self._remote.ask(Kind.SYNC)
         machine = self._machine
         with contextlib.ExitStack() as closing:
-            async with self._running():
-                chain = await self._copy_disk(closing, 0)
+            async with self._vm.running():
+                chain = await self._vm.copy_disk(closing, 0)
             reader, writer = os.pipe()
             op.attach(0, source := pipes.Source(reader))
             closing.callback(source.close)
