@@ -12,11 +12,13 @@ from collections.abc import AsyncIterator, Iterable
 from dsec.call_request import POOL_IDLE
 from dsec.channel import Channel
 from dsec.connection import Connection, abandon
+from dsec.image_layers import Layers
+from dsec.sources.first_use import FirstUse
 from dsec.submission import Submission
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, NotFound, SandboxLost
 from dsec_schemas.fields import new_id
-from dsec_schemas.images import Resolve, Resolved
+from dsec_schemas.images import SOURCES, Resolve, Resolved, Root
 from dsec_schemas.operations import Release
 from dsec_schemas.sandboxes import Create, Spec, Stop
 
@@ -125,9 +127,9 @@ class Pools:
     """Those of one event loop."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._groups: dict[tuple[str, str], Group] = {}
-        self._looked_up: dict[tuple[str, ...], tuple[float, asyncio.Task[str]]] = {}
+        self._connection, self._first_use = connection, FirstUse(Layers(connection))
+        self._groups: dict[tuple[str, tuple[str, ...]], Group] = {}
+        self._looked_up: dict[tuple[str, ...], tuple[float, asyncio.Task[Root]]] = {}
 
     async def group(self, spec: Spec, since: float) -> Group:
         """For the images that `spec`'s names stood for at some time after `since`, so a moved tag is followed."""
@@ -137,16 +139,20 @@ class Pools:
             lookup = asyncio.create_task(self._look_up(spec))
             lookup.add_done_callback(abandon)
             self._looked_up[names] = time.monotonic(), lookup
-        key = (
-            spec.model_dump_json(exclude_unset=True),
-            lookup.result() if lookup.done() else await asyncio.shield(lookup),
-        )
+        root = lookup.result() if lookup.done() else await asyncio.shield(lookup)
+        key = spec.model_dump_json(exclude_unset=True), tuple(root.digests.values())
         if key not in self._groups:
             self._forget_idle()
-            self._groups[key] = Group(self._connection, spec)
+            self._groups[key] = Group(self._connection, _pinned(spec, root))
         return self._groups[key]
 
-    async def _look_up(self, spec: Spec) -> str:
+    async def _look_up(self, spec: Spec) -> Root:
+        with contextlib.suppress(NotFound):
+            return await self._resolve(spec)
+        await self._first_use.prepare(Create(image=spec.image, layers=spec.layers), None)
+        return await self._resolve(spec)
+
+    async def _resolve(self, spec: Spec) -> Root:
         subject, request = (
             subjects.images(self._connection.project, "resolve"),
             Resolve(image=spec.image, layers=spec.layers),
@@ -155,7 +161,7 @@ class Pools:
         while not (answer := (await self._connection.ask(subject, request, Resolved))[0]).root:
             if time.monotonic() > deadline:
                 raise InfrastructureError(f"the call gave up waiting for {answer.waiting_for}")
-        return answer.root.model_dump_json()
+        return answer.root
 
     def _forget_idle(self) -> None:
         self._groups = {key: group for key, group in self._groups.items() if group.making or _usable([group])}
@@ -172,6 +178,15 @@ class Pools:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2):
                 await asyncio.gather(*making, *stops, return_exceptions=True)
+
+
+def _pinned(spec: Spec, root: Root) -> Spec:
+    """So that a pool that is added later has the same images, even if a tag has moved by then."""
+    image, *layers = (
+        f"{'' if name.startswith(SOURCES) else name.partition('@')[0]}@{root.digests[name]}"
+        for name in (spec.image, *spec.layers)
+    )
+    return spec.model_copy(update={"image": image, "layers": layers})
 
 
 def _usable(groups: Iterable[Group]) -> list[Pool]:

@@ -160,10 +160,13 @@ class AsyncCalls:
             with await channel.operation(Call(size=len(request.data))) as op:
                 await op.start(more_input=True, detach=True)
                 await op.write(memoryview(request.data), close=True)
-                holding = asyncio.ensure_future(_hold(op))
+                holding, first = asyncio.ensure_future(_hold(op)), True
                 try:
                     while not op.exit:
                         for result in results.feed((await op.read(follow=True))[0]):
+                            if first and isinstance(result, CallResult):  # later cases also wait for each other
+                                group.note_queued(result.queued)
+                            first = False
                             yield result
                 finally:
                     abandon(holding)

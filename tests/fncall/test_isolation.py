@@ -84,6 +84,16 @@ def test_lanes_are_used_again_and_each_call_has_its_own_seed(call):
     assert len(set(lanes)) < 6 and len(set(numbers)) == 12
 
 
+@pytest.mark.parametrize("module", ["numpy.random", "torch", "sympy.core.random"])
+def test_a_preloaded_generator_is_seeded_anew(client, call, tmp_path, module):
+    """The module is a stand-in with the library's `seed`."""
+    (path := tmp_path / f"{module.replace('.', '/')}.py").parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("from random import Random; rng = Random(); seed = rng.seed")
+    client.images.add(tmp_path, "fncall-seeds", at="/usr/lib/python3/dist-packages")
+    code = f"from {module} import rng; print(rng.random())"
+    assert len({float(call(code, layers=["fncall-seeds"], preload=[module]).stdout) for _ in range(3)}) == 3
+
+
 def test_no_data_of_an_earlier_call_is_in_memory(call):
     search = """
 import re
@@ -125,11 +135,13 @@ def test_what_a_call_started_ends_with_it(client):
 
 def test_a_module_that_would_join_calls_is_not_preloaded(client, tmp_path):
     (tmp_path / "shares.py").write_text("import mmap; BOARD = mmap.mmap(-1, 4096)")
+    (tmp_path / "reads.py").write_text("import mmap; BOARD = mmap.mmap(-1, 4096, prot=mmap.PROT_READ)")
     (tmp_path / "opens.py").write_text("import os; FD = os.open('/etc/passwd', os.O_RDONLY)")
     client.images.add(tmp_path, "fncall-sharing", at="/opt/mine")
     options = {"layers": ["fncall-sharing"], "env": {"PYTHONPATH": "/opt/mine"}}
-    with pytest.raises(dsec.InvalidRequest, match="shared memory"):
-        client.call("", preload=["shares"], **options)
+    for module in ("shares", "reads"):
+        with pytest.raises(dsec.InvalidRequest, match="shared memory"):
+            client.call("", preload=[module], **options)
     assert (
         "Bad file descriptor"
         in client.call("import os, opens; os.read(opens.FD, 1)", preload=["opens"], **options).stderr

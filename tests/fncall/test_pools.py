@@ -52,6 +52,18 @@ def test_a_crowded_pool_spreads_to_other_nodes(start_cluster):
     results.close()
 
 
+def test_crowded_cases_spread_too(start_cluster):
+    cluster = start_cluster("--nodes", "2", env={"DSEC_MAX_CALLS": 1})
+    client = cluster.client()
+
+    def crowd():
+        list(threads.map(client.call_cases, ["import time; time.sleep(0.2)"] * 6, [[""]] * 6))
+        return len({cell.parts[-4] for cell in cells(cluster)}) == 2
+
+    with ThreadPoolExecutor(6) as threads:
+        eventually(crowd)
+
+
 def test_a_retry_does_not_run_a_call_again(client, monkeypatch):
     request, replies = connection.Link.request, []
 

@@ -1,5 +1,6 @@
 """A Python call behaves as `python main.py` does, and says whether it ran to its end."""
 
+import gzip
 import math
 
 import pytest
@@ -39,6 +40,48 @@ subprocess.run("echo child; echo oops >/dev/stderr", shell=True)
 def test_what_an_interpreter_does(client, code):
     result = client.call(code)
     assert (result.stdout, result.stderr, result.completed) == ("x\n", "", True)
+
+
+FAST_OUTPUT = """
+import io, os, sys
+class Fast(io.IOBase):
+    def __init__(self):
+        self.buffer = io.BytesIO()
+    def write(self, text):
+        self.buffer.write(text.encode())
+    def flush(self):
+        os.write(1, self.buffer.getvalue())
+        self.buffer.truncate(0), self.buffer.seek(0)
+"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"{FAST_OUTPUT}sys.stdout = Fast(); print('x')",
+        f"{FAST_OUTPUT}out = Fast(); print('x', file=out)",
+        "import io, sys; sys.stdout = io.TextIOWrapper(sys.stdout.detach()); print('x')",
+        "import io, sys; sys.stdout = io.TextIOWrapper(sys.stdout.buffer); print('x')",
+        "import codecs, sys; sys.stdout = codecs.getwriter('utf-8')(sys.stdout.detach()); print('x')",
+        "import sys; print('x'); del sys.stdout",
+        "class Out:\n def __del__(self): print(*lines)\nout = again = Out(); out.me = out; lines = ['x']",
+        "class Holder: out = open(1, 'w')\nHolder.out.write('x\\n')",
+        "import builtins, functools; builtins.print = functools.partial(print, file=open(1, 'w')); print('x')",
+        "class Meta(type): __hash__ = None\nclass Odd(metaclass=Meta): pass\nodd = Odd(); print('x')",
+        "class Out:\n def __del__(self): print('x'); raise SystemExit(3)\nout = Out()",
+        "import gc; out = open(1, 'w'); out.write('x\\n'); gc.freeze()",
+        "import os, threading as t; t.Thread(target=open(os.pipe()[0], 'rb').read, daemon=True).start(); print('x')",
+    ],
+)
+def test_output_that_waits_for_the_shutdown_arrives(client, code):
+    result = client.call(code)
+    assert (result.stdout, result.stderr, result.exit_code, result.completed) == ("x\n", "", 0, True)
+
+
+def test_files_left_open_are_whole_and_lost_output_is_a_failure(client):
+    code = "import gzip; out = gzip.open('a.gz', 'wt'); out.write('x')\ndef cycle(): pass"
+    assert gzip.decompress(client.call(code, fetch=["a.gz"]).files["a.gz"]) == b"x"
+    assert client.call("import os; print('x'); os.close(1)").exit_code == 120
 
 
 @pytest.mark.parametrize(
@@ -133,6 +176,17 @@ def test_a_moved_tag_is_followed(client, tmp_path):
         client.images.add(tmp_path, "fncall-moving", at="/opt/mine")
         options = {"layers": ["fncall-moving"], "env": {"PYTHONPATH": "/opt/mine"}, "preload": ["mine"]}
         assert client.call("import mine; print(mine.WORD)", **options).stdout == f"{word}\n"
+
+
+def test_a_batch_keeps_the_images_that_it_began_with(client, tmp_path):
+    def items():
+        for word in ("old", "new"):
+            (tmp_path / "word").write_text(word)
+            client.images.add(tmp_path, "fncall-batch", at="/opt/mine")
+            yield {"code": "print(open('/opt/mine/word').read())", "env": {"POOL": word}}
+
+    results = client.call_each(items(), layers=["fncall-batch"], concurrency=1)
+    assert [result.stdout for _, result in results] == ["old\n", "old\n"]
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,10 @@ CONTROL, FILENAME = 3, "main.py"
 CALL_CAPABILITIES = 1 << 0 | 1 << 1 | 1 << 3 | 1 << 4  # CHOWN, DAC_OVERRIDE, FOWNER, FSETID
 OWN_CAPABILITIES = CALL_CAPABILITIES | 1 << 7 | 1 << 18  # SETUID, SYS_CHROOT
 PR_SET_DUMPABLE, PR_SET_KEEPCAPS, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS = 4, 8, 22, 38
+BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+finalized: dict[int, Any] = {}
+"""Held until the process ends, so that none is finalized again."""
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc_prctl, libc_capset, libc_fflush = libc.prctl, libc.capset, libc.fflush
@@ -77,7 +81,7 @@ def serve() -> None:
     prctl(PR_SET_DUMPABLE, 0)
     keeper, sealed, limit = _socket.socket(fileno=CONTROL), os.stat("/").st_dev, int(max_value)
     exec(compile("import json\ndef f(x): return [x]\nf(1)", FILENAME, "exec"), {})  # the compiler's first use
-    flush()
+    flush(sys.stdout, sys.stderr)
     gc.collect()
     gc.freeze()  # a child's collector would copy every page that it looked at
     keeper.send(b"ready")
@@ -122,9 +126,9 @@ def confine(fds: tuple[int, ...], directory: str, sealed: int) -> tuple[int, int
     os.closerange(CONTROL + 1, request)  # what a module left open would be shared with later calls
     os.closerange(request + 1, answer)
     os.closerange(answer + 1, max(answer + 1, 1024))
-    for name, seed in (("numpy.random", "seed"), ("torch", "seed")):  # `random` sees to itself
+    for name in ("numpy.random", "torch", "sympy.core.random"):  # `random` sees to itself
         if name in sys.modules:
-            getattr(sys.modules[name], seed)()
+            sys.modules[name].seed()
     return request, answer
 
 
@@ -171,27 +175,49 @@ def show(error: BaseException) -> None:
 
 
 def finish(namespace: dict[str, Any]) -> bool:
-    """What a program can observe of the interpreter's shutdown. The rest would touch every page of the heap."""
+    """What a program can observe of the interpreter's shutdown. The rest would touch every page of the heap.
+
+    Nothing is freed. The objects that the call made are finalized where they are, so each still finds the names
+    that it needs. Python's own files are only flushed, since the others may write to them.
+    """
     if "threading" in sys.modules:
         sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
-    flushed, daemons = flush(), _thread._count()  # a daemon thread still needs the other names
-    for name in reversed(list(namespace)):  # this closes the files that were left open
-        if isinstance(namespace.get(name), io.IOBase) if daemons else name != "__builtins__":
-            namespace[name] = None
-    gc.collect()
-    return flush() and flushed
+    flushed = flush(getattr(sys, "stdout", None), getattr(sys, "stderr", None))
+    flush(sys.__stdout__, sys.__stderr__)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    made = gc.get_objects() + list(namespace.values())  # the first leaves out what is frozen
+    kinds = {id(kind): kind for kind in map(type, made)}  # a metaclass may refuse `hash` and `hasattr`
+    wanted = {key for key, kind in kinds.items() if any("__del__" in vars(base) for base in kind.__mro__)}
+    finalized.update((id(item), item) for item in made if id(type(item)) in wanted)
+    files = [item for item in finalized.values() if type(item) in BUFFERED and writes(item)]
+    flush(*files)
+    daemons = _thread._count()  # a daemon thread still needs its objects
+    for item in finalized.values():
+        if type(item).__module__ != "_io" and (not daemons or isinstance(item, io.IOBase)):
+            with contextlib.suppress(BaseException):
+                item.__del__()
+    flush(*files, sys.stdout, sys.stderr)
+    return flushed
 
 
-def flush() -> bool:
-    libc_fflush(None)
-    try:
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+def writes(file: io.IOBase) -> bool:
+    """To flush a reader would wait for a thread that is reading it."""
+    with contextlib.suppress(Exception):
+        return file.writable()
+    return False
+
+
+def flush(*streams: Any) -> bool:
+    flushed = True
+    for stream in streams:
+        try:
             if stream is not None and not getattr(stream, "closed", False):
                 stream.flush()
-    except Exception:
-        return False
-    return True
+        except Exception:
+            flushed = False
+    libc_fflush(None)
+    return flushed
 
 
 if __name__ == "__main__":

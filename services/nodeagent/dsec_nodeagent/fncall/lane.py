@@ -95,9 +95,9 @@ class Lane(Cell):
 
     @staticmethod
     def _check_forkable(interpreter: Child) -> None:
-        """Every child would share these with every other."""
-        maps = Path(f"/proc/{interpreter.pid}/maps").read_bytes().splitlines()
-        if interpreter.others() or any(line.split()[1] in (b"rw-s", b"rwxs") for line in maps):
+        """Every child would share these with every other. `sh` also marks a mapping that can be made writable."""
+        maps = Path(f"/proc/{interpreter.pid}/smaps").read_bytes().splitlines()
+        if interpreter.others() or any(line.startswith(b"VmFlags:") and b"sh" in line.split() for line in maps):
             raise InvalidRequest("a preloaded module starts a process or maps shared memory; import it in the call")
 
     def _receive(self) -> None:
