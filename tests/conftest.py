@@ -20,6 +20,9 @@ import pytest
 import dsec
 
 KEPT_LOGS = []
+
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a background job; every program would inherit that
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 IMAGE_DATA = ("store", "nats/jetstream/$G/streams/dsec-images")
 
 

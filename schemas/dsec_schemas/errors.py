@@ -30,6 +30,10 @@ class InvalidRequest(Error):
     """The request cannot succeed as written."""
 
 
+class Wrecked(InvalidRequest):
+    """What the sandbox has done to itself makes this impossible. A grade turns it into the status `crashed`."""
+
+
 class QuotaExceeded(Error):
     """The request would pass a limit. It may succeed once something is freed."""
 

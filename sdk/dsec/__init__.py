@@ -18,6 +18,7 @@ from dsec_schemas.errors import (
     SandboxLost as SandboxLost,
     Superseded as Superseded,
     TrajectoryDiverged as TrajectoryDiverged,
+    Wrecked as Wrecked,
 )
 
 TYPE_CHECKING = False

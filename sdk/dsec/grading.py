@@ -16,7 +16,7 @@ from dsec.connection import Connection
 from dsec.image_layers import Layers
 from dsec.result import Result
 from dsec_schemas import wire
-from dsec_schemas.errors import InvalidRequest, NotFound, PermissionDenied, QuotaExceeded
+from dsec_schemas.errors import InvalidRequest, NotFound, PermissionDenied, QuotaExceeded, Wrecked
 from dsec_schemas.events import EventPage, ReadEvents, ViolationKind
 from dsec_schemas.fields import MIB, AbsolutePath, PathText
 from dsec_schemas.images import ImageInfo, ImageRequest, Reference
@@ -90,6 +90,13 @@ async def grade(agent: "AsyncSandbox", task: Task) -> Grade:
         raise InvalidRequest("require needs junit=, the path of the report that the command writes")
     if task.network and task.mode != "sealed":
         raise InvalidRequest(f"with mode={task.mode!r} the tests have the agent's network; use set_network")
+    try:
+        return await _grade(agent, task)
+    except Wrecked as error:  # were it raised, an agent could get a bad episode masked
+        return Grade("crashed", 126, b"", f"dsec: {error}\n".encode(), False, 0, 0, sealed=task.mode != "in_place")
+
+
+async def _grade(agent: "AsyncSandbox", task: Task) -> Grade:
     if task.mode == "in_place":
         await _unpack(agent, task.layers)
         return await _examine(agent, task, Sieved())
@@ -99,7 +106,9 @@ async def grade(agent: "AsyncSandbox", task: Task) -> Grade:
     if live:
         await agent.resume()
     with await channel.operation(action) as op:
-        sieved = wire.decode(Sieved, (await op.run(memoryview(b""))).stdout_bytes)
+        if not (result := await op.run(memoryview(b""))).ok:
+            raise Wrecked(result.stderr.removeprefix("dsec: ").strip())
+        sieved = wire.decode(Sieved, result.stdout_bytes)
         origin = Origin(sandbox=agent.id, checkpoint=sieved.checkpoint, grader=True)
         (grader,) = await agent._children(1, {"origin": origin, "layers": task.layers, "network": task.network})
     async with grader:
@@ -116,7 +125,7 @@ async def _unpack(sandbox: "AsyncSandbox", references: Sequence[str]) -> None:
                     await process.write(block)
             await process.close_stdin()
             if not (result := await process.wait()).ok:
-                raise InvalidRequest(f"cannot unpack {reference} with the sandbox's own tar: {result.stderr[-300:]}")
+                raise Wrecked(f"cannot unpack {reference} with the sandbox's own tar: {result.stderr[-300:]}")
 
 
 async def _examine(sandbox: "AsyncSandbox", task: Task, sieved: Sieved) -> Grade:

@@ -30,7 +30,8 @@ def test_namespaces_and_ids_are_its_own(client, sb):
 def test_few_capabilities_and_a_filter(sb):
     status = dict(line.split(":\t") for line in sb.run("cat /proc/self/status").stdout.splitlines() if ":\t" in line)
     assert status["CapEff"] == status["CapBnd"] == "00000000a00425fb"
-    assert (status["Seccomp"], int(status["SigIgn"], 16), int(status["SigBlk"], 16)) == ("2", 0, 0)
+    ignored = int(status["SigIgn"], 16) & ~(3 << 31)  # signals 32 and 33 are libc's own
+    assert (status["Seccomp"], ignored, int(status["SigBlk"], 16)) == ("2", 0, 0)
 
 
 @pytest.mark.parametrize(

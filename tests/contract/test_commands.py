@@ -264,10 +264,11 @@ def test_stop_ends_a_running_command(sb):
 
 
 def test_a_running_command_is_not_idle(create):
-    sb, spawner = create(idle_timeout=1), create(idle_timeout=1)
-    process = spawner.spawn("sleep 2")
-    assert sb.run("sleep 1.8; echo woke").stdout == "woke\n"
+    process = create(idle_timeout=1).spawn("sleep 2")
+    time.sleep(1.5)
     assert process.wait().ok
+    sb = create(idle_timeout=1)
+    assert sb.run("sleep 1.8; echo woke").stdout == "woke\n"
     eventually(lambda: sb.info().ending == "idle")
 
 

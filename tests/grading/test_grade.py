@@ -70,6 +70,14 @@ def test_a_replay_gives_the_same_grade(client):
     assert grades[0] == grades[1]
 
 
+@pytest.mark.parametrize("wreck", ["mkdir -p /w/$(printf 'd/%.0s' $(seq 250))", "cd /; rmdir /w; touch /w"])
+def test_a_sandbox_cannot_escape_its_zero_by_making_itself_ungradable(client, wreck):
+    with client.create(cwd="/w") as sb:
+        assert sb.run(wreck).ok
+        grade = sb.grade("true", keep=["/w"])
+    assert (grade.passed, grade.status) == (False, "crashed")
+
+
 def test_bad_input(client):
     with client.create(layers=["median-tests"]) as sb:
         for options, cause in [

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsec_common import linux
-from dsec_schemas.errors import InvalidRequest
+from dsec_schemas.errors import Wrecked
 
 BLOCK = 4096
 REUSE_FILES, REUSE_BYTES = 200, 32 << 20
@@ -148,7 +148,7 @@ def copy(source: str, target: str) -> None:
     done = subprocess.run(argv, env=_ENV, capture_output=True)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").replace(source, "")
-        raise InvalidRequest(f"cannot copy the sandbox's files: {cause[:200]} ... {cause[-100:]}")
+        raise Wrecked(f"cannot copy the sandbox's files: {cause[:200]} ... {cause[-100:]}")
 
 
 def wipe(disk: Disk) -> bool:

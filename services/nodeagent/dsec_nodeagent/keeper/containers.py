@@ -9,7 +9,7 @@ from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.machine import Machine, working_directory
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.keeper.shell import Shell
-from dsec_schemas.errors import InvalidRequest, NotFound, QuotaExceeded
+from dsec_schemas.errors import FileNotFound, InvalidRequest, NotFound, QuotaExceeded, Wrecked
 from dsec_schemas.events import Assigned
 from dsec_schemas.operations import Call, Changes, Checkpoint, Exit, FileCall, Screen, Sieve, Start
 
@@ -102,8 +102,10 @@ class Containers:
         runner = ContainerRunner(self._host, Machine(container, spec, root, self._host.settings.node_dir), lineage)
         try:
             await runner.prepare()
-        except BaseException:
+        except BaseException as error:
             await runner.destroy()
+            if spec.origin and isinstance(error, InvalidRequest | FileNotFound):  # its parent started well enough
+                raise Wrecked(str(error)) from None
             raise
         asyncio.get_running_loop().add_reader(container.blank.pidfd, lose, "its init process was killed from the host")
         container.expect_command()

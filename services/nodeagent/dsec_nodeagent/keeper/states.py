@@ -15,7 +15,7 @@ from dsec_nodeagent.container.runtime import Container, Frozen, Runtime
 from dsec_nodeagent.keeper import pipes
 from dsec_nodeagent.keeper.machine import Machine
 from dsec_nodeagent.keeper.operation import Operation
-from dsec_schemas.errors import InfrastructureError, InvalidRequest, QuotaExceeded
+from dsec_schemas.errors import InfrastructureError, InvalidRequest, QuotaExceeded, Wrecked
 from dsec_schemas.images import MAX_LAYERS
 from dsec_schemas.operations import Changes, Checkpoint, Sieve, Sieved
 
@@ -100,4 +100,4 @@ async def compare(
             code, message = program.wait(), log.read().strip()[-500:]
     machine.status(watch, Ending(0, False, None))
     if code:
-        raise (InvalidRequest if code == REFUSED else InfrastructureError)(f"{action.kind}: {message or 'cut off'}")
+        raise (Wrecked if code == REFUSED else InfrastructureError)(f"{action.kind}: {message or 'cut off'}")
