@@ -98,7 +98,8 @@ class Loop:
             except Refusal as refusal:
                 response = Response.error(refusal.status, refusal)
             except (InvalidRequest, PermissionDenied, FileNotFound, QuotaExceeded) as error:
-                response = Response.error(_STATUSES[type(error)], error)
+                status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+                response = Response.error(status, error)
             await self._awake.wait()
             await self._port.respond(request, response)
         self._serving -= 1
