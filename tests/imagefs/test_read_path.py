@@ -123,6 +123,25 @@ def test_an_absent_store_is_the_platforms_fault_until_it_returns(cluster, data):
         data.check(sandbox, 0, 3)
 
 
+def test_an_unmounted_store_takes_no_writes_and_is_not_damaged(cluster, client, data):
+    store = cluster.home / "store"
+    with data.sandbox() as sandbox:
+        store.rename(cluster.home / "away")
+        store.mkdir()
+        try:
+            with pytest.raises(dsec.InfrastructureError, match="is it mounted"):
+                Data(cluster, client, "misplaced", count=1)
+            with pytest.raises(dsec.InfrastructureError, match="is it mounted"):
+                sandbox.run("cat /data/3")
+            assert not list(store.iterdir())
+        finally:
+            shutil.rmtree(store)
+            (cluster.home / "away").rename(store)
+    objects = set(store.glob("*/*"))
+    data.add()
+    assert set(store.glob("*/*")) == objects
+
+
 def test_a_store_that_hangs_is_given_up(data):
     blob = data.objects[".0"]
     with data.sandbox() as sandbox:

@@ -49,6 +49,7 @@ def url(request, tmp_path):
 
 def test_spans_come_back_in_order_from_many_threads(url):
     store, folder = open_store(url), new_id()
+    store.prepare(folder)
     objects = {f"{folder}/a": DATA, f"{folder}/b": DATA[::-1]}
     for key, data in objects.items():
         store.put(key, data)
@@ -67,6 +68,7 @@ def test_spans_come_back_in_order_from_many_threads(url):
 
 def test_a_span_past_the_end_is_short(url):
     store, key = open_store(url), f"{new_id()}/a"
+    store.prepare(key.partition("/")[0])
     store.put(key, b"0123456789")
     assert store.read([Span(key, 7, 100), Span(key, 50, 10)]) == [b"789", b""]
 
@@ -75,6 +77,7 @@ def test_listing_and_deleting(url):
     store, folder = open_store(url), new_id()
     assert store.sizes(folder) == {}
     for key in (f"{folder}/a.0", f"{folder}/a.index", f"{folder}x/other"):
+        store.prepare(key.partition("/")[0])
         store.put(key, b"abc")
     store.delete(f"{folder}/a.0")
     store.delete(f"{folder}/a.0")
@@ -91,6 +94,7 @@ def test_the_check_passes_and_leaves_nothing(url, capsys):
 
 def test_usrbio_reads_are_batched_and_recover_from_an_error(tmp_path, binding):
     store = open_store(f"3fs://{tmp_path}/store")
+    store.prepare("f")
     store.put("f/a", DATA)
     spans = [Span("f/a", offset * 1000, 1) for offset in range(20)]
     binding.failing = True

@@ -28,6 +28,7 @@ def exercise(store: Store) -> Iterator[str]:
             raise OSError(f"the {length:,} bytes at {offset:,} came back changed")
         return elapsed
 
+    store.prepare("check")
     began = time.perf_counter()
     store.put(key, data)
     try:

@@ -58,6 +58,8 @@ class Remote:
             raise
 
     async def put(self, key: str, data: bytes) -> None:
+        if not self._log.catalog.layers:  # later, a missing folder means that the store is not mounted
+            await self._call("write to", lambda: self._store.prepare(self._log.folder), self._timeout)
         await self._call("write to", lambda: self._store.put(self._key(key), data), self._timeout)
 
     async def sizes(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Where layers are kept. An object is written once, whole, under a key `folder/name` that is never reused.
 
-Calls block and may come from many threads. A failure is an `OSError`; a missing object is `FileNotFoundError`.
+Calls block and may come from many threads. A failure is an `OSError`; a missing object is `FileNotFoundError`,
+but only where the store itself is present.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ class Span(NamedTuple):
 
 
 class Store(Protocol):
+    def prepare(self, folder: str) -> None:
+        """Make a folder, if need be. `put` never does: a store that has lost one is not the store that it was."""
+
     def put(self, key: str, data: bytes) -> None:
         """Once this returns, the object is durable and every node can read it."""
 

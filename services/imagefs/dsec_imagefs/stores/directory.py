@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dsec_imagefs.stores import Span
@@ -18,9 +18,24 @@ class DirectoryStore:
         self.root = root
         root.mkdir(parents=True, exist_ok=True)
 
+    def prepare(self, folder: str) -> None:
+        (self.root / folder).mkdir(mode=0o700, exist_ok=True)
+
     def put(self, key: str, data: bytes) -> None:
-        path = self.root / key
-        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with self._mounted(key):
+            self._write(self.root / key, data)
+
+    @contextlib.contextmanager
+    def _mounted(self, key: str) -> Iterator[None]:
+        """Tells an absent store from an absent object."""
+        try:
+            yield
+        except FileNotFoundError:
+            if (folder := (self.root / key).parent).is_dir():
+                raise
+            raise OSError(f"its folder {folder} is missing; is it mounted?") from None
+
+    def _write(self, path: Path, data: bytes) -> None:
         if shutil.disk_usage(path.parent).free < len(data) + _RESERVE:
             raise OSError(errno.ENOSPC, f"under {_RESERVE >> 20} MiB are free; try `dsec image gc`")
         # Nobody learns the key before this returns, so there is no rename, which 3FS makes a transaction of.
@@ -50,7 +65,8 @@ class DirectoryStore:
         (self.root / key).unlink(missing_ok=True)
 
     def _open(self, key: str, stack: contextlib.ExitStack) -> int:
-        fd = os.open(f"{self.root}/{key}", os.O_RDONLY)
+        with self._mounted(key):
+            fd = os.open(f"{self.root}/{key}", os.O_RDONLY)
         stack.callback(os.close, fd)
         return fd
 

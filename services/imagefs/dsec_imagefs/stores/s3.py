@@ -45,6 +45,9 @@ class S3Store:
             )
         self._threads = ThreadPoolExecutor(64, "s3")
 
+    def prepare(self, folder: str) -> None:
+        """A folder is only the start of a key."""
+
     def put(self, key: str, data: bytes) -> None:
         with _as_os_error():
             obstore.put(self._bucket, key, data, use_multipart=False)
