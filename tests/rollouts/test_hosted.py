@@ -125,6 +125,31 @@ def test_the_endings(run, client):
     assert (rollouts["bug"].result.exit_code, "has ended" in rollouts["taken"].detail) == (3, True)
 
 
+def test_a_servers_refusal_fails_one_request_and_its_retry_is_asked_anew(run):
+    class TooLong(Exception):
+        status_code = 400
+
+    def model(_):
+        if next(calls) == 1:
+            raise TooLong("too long")
+        return f"sample {next(samples)}"
+
+    calls, samples = itertools.count(), itertools.count()
+    code = """
+        body = json.dumps({"messages": [{"role": "user", "content": "same"}]})
+        for count in "001":
+            status, reply = fetch("POST", "/v1/chat/completions", body, **{"x-stainless-retry-count": count})
+            print(reply["choices"][0]["message"]["content"] if status == 200 else status)
+    """
+    run.start(code, user="nobody")
+    assert run.one(model).result.stdout == "sample 0\n400\nsample 1\n"
+
+
+def test_a_sandbox_that_is_gone_before_it_could_be_graded_is_our_failure(run, client):
+    taken = run.start("say('take it')")
+    assert run.serve(lambda request: client.attach(taken.id).stop() or "ok")["k"].ending == "infrastructure_error"
+
+
 def test_the_time_limit_stands_still_while_nobody_is_attached(run):
     run.start("began = time.time(); say('hi'); agent.reward(time.time() - began)", timeout=3)
     eventually(lambda: run.states() == ["paused", "paused"])

@@ -62,7 +62,7 @@ class AsyncRollouts:
             client = (resources.files(__name__) / "dsec_agent.py").read_bytes()
             await worker.files.write(f"{CLIENT_DIRECTORY}/dsec_agent.py", client, user="0")
             for path, content in (files or {}).items():
-                await worker.files.write(path, content)
+                await worker.files.write(path, content, user="0")
         finally:
             skipped_by_replay.reset(token)
         root = (await worker.info()).root

@@ -175,6 +175,10 @@ class AsyncTrainer:
                 answer = await answer if inspect.isawaitable(answer) else answer
             except ModelError as error:
                 answer = error
+            except Exception as error:  # an inference server's refusal of this one request, such as a long prompt
+                if (status := getattr(error, "status_code", None)) not in (400, 413, 422):
+                    raise
+                answer = ModelError(str(error), status=status, code=getattr(error, "code", None))
             await self.answer(request, answer)
             slots.release()
 

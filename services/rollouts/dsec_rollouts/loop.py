@@ -59,8 +59,11 @@ class Loop:
                 outcome = Outcome(ending="oom", detail="the worker ran out of memory")
         finally:
             self.turns.close()
-        with contextlib.suppress(Error):
+        try:
             await AsyncSandbox(self._connection, self._rollout.id).pause()
+        except Error as error:
+            if outcome.ending == "finished" and not await self._has_reward():  # and now it cannot be graded
+                return Outcome(ending="infrastructure_error", detail=str(error)[:MAX_DETAIL])
         return outcome
 
     async def _run_program(self) -> Exit:
@@ -149,6 +152,8 @@ class Loop:
         commands = [step for step in steps if step.op.startswith("call") and step.call.startswith("run(")]
         if wreck := next((step for step in commands if step.exit and step.exit.status == "crashed"), None):
             return Outcome(ending="crashed", detail=f"the agent's sandbox could not start {wreck.call}"[:MAX_DETAIL])
+        if problem := next((step.problem for step in steps if step.problem and step.problem.kind == "Wrecked"), None):
+            return Outcome(ending="crashed", detail=problem.message[:MAX_DETAIL])
         if end.status == "timeout":
             return Outcome(ending="timeout", detail="the program ran out of time")
         if end.status == "oom":

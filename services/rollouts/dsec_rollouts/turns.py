@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -82,13 +81,12 @@ class Turns:
     def _earlier(self, number: int, digest: str, attempt: int) -> Question | None:
         """This very request, from before a restart; or the one of which it is a retry, unless that was refused."""
         known = [*self._answered, *self._open.values()][::-1]
-        same = (question for question in known if question.pending.number == number)
-        retried = (
-            question
-            for question in known
-            if question.digest == digest and question.attempt < attempt and (question.answer or (200,))[0] == 200
+        if same := next((question for question in known if question.pending.number == number), None):
+            return same
+        retried = next(
+            (question for question in known if question.digest == digest and question.attempt < attempt), None
         )
-        return next(itertools.chain(same, retried), None)
+        return retried if retried and (retried.answer or (200,))[0] == 200 else None
 
     def _question(self, request: Request) -> tuple[Question, completions.Json | None]:
         fields, stream = completions.parse_request(request.path, request.body)

@@ -44,6 +44,7 @@ class Listener:
         self._socket = _socket.socket(_socket.AF_INET)
         self._socket.bind(("127.0.0.1", port))
         self._socket.listen(4096)
+        self._socket.setblocking(False)
         self._peers: dict[int, _Peer] = {}
         self._count = self._held = 0
 
@@ -70,7 +71,10 @@ class Listener:
                     return
 
     def _accept(self) -> None:
-        fd, _ = self._socket._accept()  # type: ignore[attr-defined]
+        try:
+            fd, _ = self._socket._accept()  # type: ignore[attr-defined]
+        except OSError:  # the caller has gone, or the sandbox is out of memory for the moment
+            return
         self._count += 1
         self._peers[self._count] = _Peer(self._count, fd)
         _tell(OPEN, self._count)
