@@ -13,7 +13,7 @@ import pytest
 import zstandard
 from hypothesis import given, settings, strategies as st
 
-from dsec_imagefs.builder import Refused
+from dsec_imagefs.builder import Refused, tree
 from dsec_imagefs.builder.archive import UNREADABLE
 from tests.imagefs.archives import Built, directory, entry, hardlink, symlink, tar
 
@@ -142,6 +142,29 @@ def test_a_tar_cannot_steer_overlayfs():
 def test_links_and_absolute_names_stay_inside_the_layer():
     built = Built(tar(symlink("up", "../../.."), entry("up/a", b"1"), symlink("abs", "/x"), entry("/abs/b", b"2")))
     assert (built.read("a"), built.read("x/b")) == (b"1", b"2")
+
+
+def test_a_tars_own_root_does_not_restate_at():
+    archive = tar(directory("./", 0o700, uid=1000), entry("./f", b"1"))
+    assert Built(archive, at="/tmp").inodes["tmp"].is_implied
+    owned, root = Built(archive, at="/tmp", owner=(5, 6)).inodes["tmp"], Built(archive).inodes[""]
+    assert [(inode.mode & 0o7777, inode.uid) for inode in (owned, root)] == [(0o755, 5), (0o700, 1000)]
+
+
+@pytest.mark.parametrize(
+    "heavy",
+    [
+        lambda name: entry(name * 250),
+        lambda name: symlink(name, "t" * 249),
+        lambda name: entry(name, xattrs={"user.a": b"v" * 243}),
+    ],
+    ids=["names", "targets", "xattrs"],
+)
+def test_metadata_is_limited_in_all(monkeypatch, heavy):
+    monkeypatch.setattr(tree, "MAX_METADATA", 1000)
+    assert len(Built(tar(*map(heavy, "abcd"))).inodes) == 5
+    with pytest.raises(Refused, match="names, link targets and xattrs"):
+        Built(tar(*map(heavy, "abcde")))
 
 
 def test_large_owner_ids_are_remapped_and_reported():

@@ -12,6 +12,8 @@ from dsec_imagefs.erofs import Inode
 from dsec_schemas.owners import MAX_ID, inside_id
 
 MAX_ENTRIES = 2_000_000
+MAX_METADATA = 256 * 2**20
+"""Bytes of names, link targets and xattrs. Every node that mounts a layer holds them in memory."""
 _MAX_PATH, _MAX_NAME, _MAX_XATTRS, _MAX_LINK_DEPTH = 4095, 255, 65535, 40
 
 WHITEOUT, OPAQUE_MARKER, PAX_XATTR = b".wh.", b".wh..wh..opq", "SCHILY.xattr."
@@ -45,7 +47,7 @@ class Tree:
     def __init__(self, job: Job) -> None:
         self.root = erofs.implied_directory()
         self._job = job
-        self._entries = self._size = 0
+        self._entries = self._size = self._metadata = 0
         self._remapped: set[int] = set()
         self._at = _parts(job.at)
         self._last: tuple[list[bytes], Inode] | None = None
@@ -57,11 +59,11 @@ class Tree:
     def add(self, member: tarfile.TarInfo, store: Callable[[tarfile.TarInfo], int]) -> None:
         """`store` takes a regular file's content and returns its first block. A later entry wins."""
         self._count()
-        *above, name = self._at + _parts(member.name) or [b""]
-        if not name:
-            if member.isdir():
+        if not (parts := _parts(member.name)):
+            if member.isdir() and not self._at:  # `at` is the lower layers' directory, not the tar's
                 self._restate(self.root, self._inode(member))
             return
+        *above, name = self._at + parts
         if self._last is None or self._last[0] != above:
             self._last = above, self._directory(above)
         parent = self._last[1]
@@ -93,9 +95,15 @@ class Tree:
         if self._entries > MAX_ENTRIES:
             raise Refused(f"it has more than {MAX_ENTRIES:,} entries")
 
+    def _weigh(self, *texts: bytes) -> None:
+        self._metadata += sum(map(len, texts))
+        if self._metadata > MAX_METADATA:
+            raise Refused(f"its names, link targets and xattrs take more than {MAX_METADATA >> 20} MiB")
+
     def _put(self, parent: Inode, name: bytes, inode: Inode) -> None:
         if len(name) > _MAX_NAME:
             raise Refused(f"the name {name[:60]!r}... is longer than {_MAX_NAME} bytes")
+        self._weigh(name)
         if inode.is_dir and name in parent.children and parent.children[name].is_whiteout:
             inode.xattrs[erofs.OPAQUE] = b"y"
         if inode.is_whiteout:
@@ -153,10 +161,12 @@ class Tree:
         inode = Inode(kind | member.mode & 0o7777, self._id(uid), self._id(gid), _mtime_ns(member))
         if member.pax_headers:
             inode.xattrs = _xattrs(member)
+            self._weigh(*inode.xattrs, *inode.xattrs.values())
         if kind == stat.S_IFLNK:
             inode.mode, inode.target = kind | 0o777, _bytes(member.linkname)
             if not 0 < len(inode.target) <= _MAX_PATH or b"\0" in inode.target:
                 raise Refused(f"the link {member.name[:200]!r} has an empty, overlong or malformed target")
+            self._weigh(inode.target)
         elif kind in (stat.S_IFCHR, stat.S_IFBLK):
             major, minor = member.devmajor & 0xFFF, member.devminor & 0xFFFFF
             inode.address = minor & 0xFF | major << 8 | (minor & ~0xFF) << 12
