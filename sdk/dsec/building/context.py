@@ -4,15 +4,12 @@ import asyncio
 import functools
 import os
 import posixpath
-import re
 import stat
-from collections.abc import Callable
 from pathlib import Path
-
-from docker.utils.fnmatch import translate
 
 from dsec import image_pack
 from dsec.building.dockerfile import read_text
+from dsec.building.patterns import SPECIAL, matcher
 from dsec.image_pack import Item
 from dsec_schemas.errors import InvalidRequest
 
@@ -24,23 +21,14 @@ def clean(path: str) -> str:
     return posixpath.normpath(f"/{path.lstrip('/')}")[1:]
 
 
-@functools.lru_cache(4096)
-def matcher(pattern: str) -> Callable[[str], object]:
-    """docker-py's own matching ignores case, and Docker's does not."""
-    try:
-        return re.compile(translate(pattern.replace("[^", "[!")), re.DOTALL).fullmatch
-    except re.error:
-        raise InvalidRequest(f"the pattern {pattern!r} is malformed") from None
-
-
 class Ignore:
     """The last line that matches a path, or a directory above it, decides."""
 
     def __init__(self, text: str) -> None:
         lines = [line.strip() for line in text.split("\n") if not line.startswith("#")]
         rules = [(line.startswith("!"), clean(line.removeprefix("!").strip())) for line in lines]
-        self._rules = [(keeps, matcher(pattern)) for keeps, pattern in reversed(rules) if pattern]
-        self._kept = [re.split(r"[*?\[]", pattern)[0] for keeps, pattern in rules if keeps and pattern]
+        self._rules = [(keeps, matcher(pattern, deep=True)) for keeps, pattern in reversed(rules) if pattern]
+        self._kept = [SPECIAL.split(pattern)[0] for keeps, pattern in rules if keeps and pattern]
         self._rule = functools.lru_cache(4096)(self._last_rule)
 
     def _last_rule(self, path: str) -> int:

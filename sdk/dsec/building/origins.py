@@ -14,7 +14,8 @@ from typing import IO
 
 import requests
 
-from dsec.building.context import Context, clean, matcher
+from dsec.building.context import Context, clean
+from dsec.building.patterns import matcher
 from dsec.files import AsyncFiles
 from dsec.image_pack import Item
 from dsec.sources import bundles
@@ -23,6 +24,7 @@ from dsec_schemas.errors import FileNotFound, InfrastructureError, InvalidReques
 from dsec_schemas.wire import CHUNK
 
 MAX_ITEMS = 2_000_000
+_ZSTD = b"\x28\xb5\x2f\xfd"
 
 
 class StageFiles:
@@ -144,6 +146,11 @@ def unpacked(path: str, stack: contextlib.ExitStack) -> list[Item] | None:
     try:
         archive = stack.enter_context(tarfile.open(path))  # noqa: SIM115
     except bundles.UNREADABLE:
+        with open(path, "rb") as file:
+            if file.read(len(_ZSTD)) == _ZSTD:
+                raise InvalidRequest(
+                    f"ADD cannot unpack {os.path.basename(path)}, which is zstd; use gzip or xz, or COPY it as it is"
+                ) from None
         return None
     found = [directory_item()]
     with bundles.readable():
