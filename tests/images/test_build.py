@@ -5,6 +5,7 @@ import os
 import textwrap
 
 import pytest
+import zstandard
 
 import dsec
 from tests.imagefs.archives import directory, entry, hardlink, symlink, tar
@@ -147,6 +148,25 @@ def test_copy_follows_the_images_links_and_keeps_its_directories(client, build):
         *("tool", "/bin/other", "/tmp/tool", "", ".:", ".wh.odd"),
         *("0:0 1777", "1000:0 750", "1000:50 755", "1000:50 644", ""),
     ]
+
+
+def test_a_file_never_replaces_a_directory(build):
+    with pytest.raises(dsec.InvalidRequest, match="/usr/bin is a directory"):
+        build("FROM base\nCOPY src/ /usr/", {"src/bin": ""})
+
+
+def test_add_follows_the_links_that_it_has_placed(client, build):
+    first = [directory("real"), symlink("l", "real"), entry("l/a", b"a")]
+    moved = [symlink("l", "../bin"), entry("l/b", b"b")]
+    image = build("FROM base\nADD a.tar /m/", {"a.tar": tar(*first, *moved)})
+    assert output(client, image.name, "cat /m/real/a /usr/bin/b; readlink /m/l") == "ab../bin\n"
+    with pytest.raises(dsec.InvalidRequest, match="loop of links"):
+        build("FROM base\nADD a.tar /m/", {"a.tar": tar(symlink("l", "l"), entry("l/a"))})
+
+
+def test_add_refuses_zstd_by_name(build):
+    with pytest.raises(dsec.InvalidRequest, match=r"a\.tar\.zst, which is zstd"):
+        build("FROM base\nADD a.tar.zst /", {"a.tar.zst": zstandard.compress(tar(entry("a")))})
 
 
 def test_dockerignore(client, build):

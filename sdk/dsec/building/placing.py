@@ -13,6 +13,8 @@ from dsec.files import AsyncFiles, Entry
 from dsec.image_pack import Item
 from dsec_schemas.errors import FileNotFound, InvalidRequest
 
+_MAX_LINKS = 40
+
 
 class Placer:
     def __init__(self, files: AsyncFiles) -> None:
@@ -24,7 +26,11 @@ class Placer:
         self._files = files
         self._real = {"/": "/"}
         """Directories that are in the layer, by each path that leads to them."""
+        self._directories = {"/"}
+        self._others: dict[str, str | None] = {}
+        """All else that is in the layer, by real path, with its target if it is a link."""
         self._listings: dict[str, dict[str, Entry]] = {}
+        """What the image has."""
 
     async def set_owner(self, who: str, *, login_group: bool = False) -> None:
         """`user[:group]`, by name or number. With no group it is the user's own number, or its `login_group`."""
@@ -53,30 +59,41 @@ class Placer:
         except FileNotFound:
             return False
 
-    async def directory(self, path: str, source: tarfile.TarInfo | None = None) -> str:
+    async def directory(self, path: str, source: tarfile.TarInfo | None = None, links: int = 0) -> str:
         """See that the layer has this directory, with the attributes of `source` if given. Returns its real path."""
         if path not in self._real or source:
-            self._real[path] = await self._add_directory(path, source)
+            self._real[path] = await self._add_directory(path, source, links)
         return self._real[path]
 
-    async def _add_directory(self, path: str, source: tarfile.TarInfo | None) -> str:
-        above, name = posixpath.split(path)
-        parent = await self.directory(above)
-        real = posixpath.join(parent, name)
+    async def _in_image(self, real: str) -> Entry | None:
+        parent, name = posixpath.split(real)
         if parent not in self._listings:
             self._listings[parent] = {entry.name: entry for entry in await self._files.list(parent)}
-        existing = self._listings[parent].get(name)
+        return self._listings[parent].get(name)
+
+    async def _follow(self, link: str, target: str, links: int) -> str:
+        if links >= _MAX_LINKS:
+            raise InvalidRequest(f"{link} leads through a loop of links")
+        real = "/" if target.startswith("/") else posixpath.dirname(link)
+        for part in target.split("/"):
+            real = await self.directory(posixpath.normpath(posixpath.join(real, part)), links=links + 1)
+        return real
+
+    async def _add_directory(self, path: str, source: tarfile.TarInfo | None, links: int) -> str:
+        above, name = posixpath.split(path)
+        real = posixpath.join(await self.directory(above, links=links), name)
+        if target := self._others.get(real):
+            return await self._follow(real, target, links)
+        existing = None if real in self._others else await self._in_image(real)
         if existing and existing.type == "symlink":
-            if (target := await self._files.realpath(real)) == real:
-                raise InvalidRequest(f"{path} leads through a loop of links")
-            return await self.directory(target)
-        if existing and not existing.is_dir:
+            return await self._follow(real, await self._files.realpath(real), links)
+        if real in self._others or (existing and not existing.is_dir):
             raise InvalidRequest(f"{path} is a file in the image, so nothing can go inside it")
         if not existing:
             self._listings.setdefault(real, {})
         if source:
             self._add(real, Item(source))
-        elif real not in self._real:
+        elif real not in self._directories:
             member = tarfile.TarInfo(real[1:])
             member.type, member.mode, member.mtime = tarfile.DIRTYPE, 0o755, int(time.time())
             member.uid, member.gid = self.owner or (0, 0)
@@ -85,7 +102,7 @@ class Placer:
                 member.mtime = max(0, int(existing.mtime))
             self.changed |= not existing
             self.items.append(Item(member))
-        self._real[real] = real
+        self._directories.add(real)
         return real
 
     async def place(self, items: list[Item], target: str) -> None:
@@ -99,6 +116,8 @@ class Placer:
                 continue
             above, name = posixpath.split(path)
             placed[member.name] = real = posixpath.join(await self.directory(above), name)
+            await self._make_room(real)
+            self._others[real] = member.linkname if member.issym() else None
             if member.islnk():
                 if member.linkname not in placed:
                     raise InvalidRequest(
@@ -106,6 +125,14 @@ class Placer:
                     )
                 member.linkname = placed[member.linkname][1:]
             self._add(real, item)
+
+    async def _make_room(self, real: str) -> None:
+        """For what is no directory."""
+        existing = await self._in_image(real)
+        if real in self._directories or (existing and existing.is_dir):
+            raise InvalidRequest(f"{real} is a directory in the image, so a file or a link cannot replace it")
+        if self._others.get(real) or (existing and existing.type == "symlink"):
+            self._real = {"/": "/"}  # paths may have led through that link
 
     def _add(self, real: str, item: Item) -> None:
         member = copy.copy(item.member)
