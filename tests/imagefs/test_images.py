@@ -168,6 +168,32 @@ def test_layers_are_found_by_source_put_together_and_read_back(cluster, client):
     assert output(client, "echo $K; ls /l/; test ! -e /etc/passwd", image="whole") == "v\nbig\nsame\n"
 
 
+def test_stalled_imports_leave_room_for_other_layers(cluster):
+    places = max(8, len(os.sched_getaffinity(0)))
+
+    async def work():
+        admitted, resume = asyncio.Semaphore(0), asyncio.Event()
+
+        async def pieces(archive, stall):
+            if stall:
+                admitted.release()
+                await resume.wait()
+            yield archive
+
+        async with dsec.AsyncClient(url=cluster.url, token=cluster.token) as aio, asyncio.timeout(60):
+            upload, archive = aio.images.layers.upload, tar(entry("imported"))
+            how = Conversion(source=f"sha256:{hashlib.sha256(archive).hexdigest()}")
+            imports = asyncio.gather(*(upload("stalled", pieces(archive, True), how) for _ in range(places)))
+            for _ in range(places - 2):
+                await admitted.acquire()
+            added = await upload("stalled", pieces(tar(entry("added")), False), Conversion())
+            resume.set()
+            return added.digest, {layer.digest for layer in await imports}
+
+    added, imported = asyncio.run(work())
+    assert len(imported) == 1 and added not in imported
+
+
 def test_the_commands(cluster, tmp_path):
     (tmp_path / "f").write_text("by the CLI")
     printed = cluster.cli("image", "add", tmp_path, "cli/tool:1", "--at", "/opt/t", check=True).stdout.strip()

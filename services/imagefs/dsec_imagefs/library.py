@@ -41,7 +41,10 @@ class Library:
         self._settings, self._log, self._remote, self._fetcher = settings, log, remote, fetcher
         self._empty = settings.node_dir / "empty"
         self._empty.mkdir(exist_ok=True)
-        self._builders = asyncio.Semaphore(max(8, len(os.sched_getaffinity(0))))
+        places = max(8, len(os.sched_getaffinity(0)))
+        self._builders = asyncio.Semaphore(places)
+        self._imports = asyncio.Semaphore(places - 2)
+        """An import keeps its builder for a whole download, so some are kept for adds, snapshots and build steps."""
 
     async def find(self, project: str, holder: str, source: str) -> LayerInfo | None:
         """The layer that this project made of the tar with this digest, if it has one."""
@@ -69,7 +72,8 @@ class Library:
     async def convert(self, project: str, holder: str, tar: AsyncIterable[bytes], how: Conversion) -> LayerInfo:
         """Make a layer of a tar, which is not read until a builder is free. Raises `InvalidRequest` for a bad one."""
         job = builder.Job(self._settings.max_layer_size, how.at, how.owner, how.whiteouts, how.source)
-        async with self._builders, self._writing(project, holder) as writer:
+        turn = self._imports if how.source else contextlib.nullcontext()
+        async with turn, self._builders, self._writing(project, holder) as writer:
             blobs = BlobWriter(writer, await self._log.current(), self._remote, self._fetcher)
             try:
                 metadata, report = await self._build(job, tar, blobs)
