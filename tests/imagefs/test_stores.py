@@ -107,6 +107,13 @@ def test_usrbio_reads_are_batched_and_recover_from_an_error(tmp_path, binding):
         open_store(f"3fs://{tmp_path.parent}/elsewhere")
 
 
+def test_an_absent_store_is_not_an_absent_object(s3_url, tmp_path):
+    for url in (str(tmp_path), s3_url.replace("s3://", "s3://absent-")):
+        with pytest.raises(OSError, match=r"mounted|bucket does not exist") as raised:
+            open_store(url).read([Span("f/a", 0, 1)])
+        assert not isinstance(raised.value, FileNotFoundError)
+
+
 def test_the_check_names_what_is_wrong(s3_url, tmp_path, monkeypatch, capsys):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))

@@ -21,6 +21,8 @@ def _as_os_error() -> Iterator[None]:
     except exceptions.BaseError as error:
         raise OSError(str(error).partition("\n")[0]) from None
     except FileNotFoundError as error:
+        if "NoSuchBucket" in str(error):
+            raise OSError("its bucket does not exist") from None
         raise FileNotFoundError(str(error).partition("\n")[0]) from None
 
 
