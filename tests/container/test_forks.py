@@ -25,3 +25,26 @@ def test_a_snapshot_of_a_fork_has_its_parents_changes(client):
 def test_a_fork_stays_on_its_parents_node(start_cluster):
     parent = start_cluster("--nodes", "2").client().create()
     assert {child.info().node for child in parent.fork(10)} == {parent.info().node}
+
+
+def test_large_changes_become_the_shared_layer_without_a_copy(client):
+    look = "cksum /big*; ls -d /tpa /etc/apt /etc/issue; cat /dev/shm/kept; hostname; grep -c . /proc/kallsyms; nproc"
+    with client.create() as parent:
+        parent.run("mv /etc/apt /tpa; rm /etc/issue; echo kept >/dev/shm/kept")
+        for round_number in range(3):
+            parent.run(f"head -c 6000000 /dev/urandom >/big{round_number}")
+            before = parent.run(look).stdout
+            children = parent.fork(1) + parent.fork(1)
+            assert parent.info().usage.disk < 1 << 20
+            assert parent.run(look).stdout == before
+            sums = parent.run("cksum /big*").stdout
+            parent.run("echo more >>/big0")
+            for child in children:
+                assert child.run("cksum /big*").stdout == sums
+                child.stop()
+        assert parent.diff() == [("modified", "/big0"), ("added", "/big1"), ("added", "/big2")]
+        assert parent.spawn("tty", pty=True).wait().stdout == "/dev/pts/0\r\n"
+        climb = "import os; os.chroot('/tmp'); [os.chdir('..') for _ in range(9)]; print(os.path.getsize('big0'))"
+        assert parent.run(["python3", "-c", climb]).stdout == "6000015\n"
+        with client.create(parent.snapshot("restacked").name) as copy:
+            assert copy.run("cksum /big*; ls /tpa").stdout == parent.run("cksum /big*; ls /tpa").stdout

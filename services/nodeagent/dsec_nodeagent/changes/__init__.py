@@ -7,6 +7,9 @@ have something. It runs as the host's root on files that a sandbox made, so the 
 it opens each name from its parent's descriptor without following links.
 """
 
+PLATFORM = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
+"""What every sandbox gets anew."""
+
 REFUSED = 3
 """Its exit code when the files cannot be taken as they are."""
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from dsec_nodeagent.changes import Refused
 
 MAX_DEPTH = 200
-PLATFORM = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NOATIME
 
 

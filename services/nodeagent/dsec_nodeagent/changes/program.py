@@ -7,8 +7,8 @@ import os
 import sys
 
 from dsec_common import linux
-from dsec_nodeagent.changes import REFUSED, Refused
-from dsec_nodeagent.changes.compare import OPEN, PLATFORM, pattern, walk
+from dsec_nodeagent.changes import PLATFORM, REFUSED, Refused
+from dsec_nodeagent.changes.compare import OPEN, pattern, walk
 
 
 def _mount(name: str, layers: list[str]) -> int:

@@ -134,10 +134,27 @@ class Runtime:
         return paths
 
     async def new_frozen(self, size: int, above: int) -> "Frozen":
-        disk, loop = await self._disk_stock(size).take(), asyncio.get_running_loop()
-        frozen = Frozen(f"{disk.path}/upper", above)
+        return self._freeze(await self._disk_stock(size).take(), above)
+
+    def _freeze(self, disk: disks.Disk, above: int) -> "Frozen":
+        frozen, loop = Frozen(f"{disk.path}/upper", above), asyncio.get_running_loop()
         weakref.finalize(frozen, loop.call_soon_threadsafe, lambda: background(self._recycle(disk)))
         return frozen
+
+    async def restack(self, container: Container, layers: Sequence[str], below: Sequence["Frozen"]) -> "Frozen":
+        """Turn its writable layer into a frozen one, with no copy, and give it an empty disk on top."""
+        blank, old = container.blank, container.disk
+        disk = await self._disk_stock(old.size).take()
+        paths = [*self.lower(layers, below), f"{old.path}/upper"]
+        try:
+            await self.launcher.call(
+                "restack", (blank.pid, blank.first_id, paths, str(disk.path)), [blank.user_namespace]
+            )
+        except InfrastructureError:
+            await slowly(disks.destroy, disk.path)
+            raise
+        container.disk = disk
+        return self._freeze(old, len(layers))
 
     def _restock(self, stock: Stock[disks.Disk]) -> None:
         background(self._blanks.fill())

@@ -20,6 +20,7 @@ class ContainerRunner:
     def __init__(self, host: Host, machine: Machine, lineage: states.Lineage) -> None:
         self._host, self._lineage = host, lineage
         self.machine, self._container = machine, machine.container
+        self._looking_back = asyncio.Lock()
         self._shells: dict[str, Shell] = {}
 
     async def prepare(self) -> None:
@@ -40,7 +41,8 @@ class ContainerRunner:
             needed = "vm" if isinstance(op.action, Screen) else "fncall"
             raise InvalidRequest(f'{op.action.kind} needs a sandbox with backend="{needed}"')
         if isinstance(op.action, Changes | Checkpoint | Sieve):
-            await self._look_back(op, op.action)
+            async with self._looking_back:  # each may change the lineage, or reads it as it is
+                await self._look_back(op, op.action)
             return op.done()
         if not op.command:
             return await process.run_call(self.machine, op, op.action.model_dump())
@@ -63,8 +65,7 @@ class ContainerRunner:
             op.print(0, sieved.model_dump_json().encode())
             return
         shells = {shell.pid for shell in self._shells.values() if shell.pid}
-        child = await states.checkpoint(self.machine, self._lineage, action, shells)
-        self._lineage = states.Lineage(self._lineage.frozen, child.baseline)
+        self._lineage, child = await states.checkpoint(self._host.runtime, self.machine, self._lineage, action, shells)
         if action.kind == "fork":
             self._host.offer(op, child)
 

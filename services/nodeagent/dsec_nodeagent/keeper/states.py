@@ -6,9 +6,9 @@ import os
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from dsec_nodeagent.changes import REFUSED
+from dsec_nodeagent.changes import PLATFORM, REFUSED
 from dsec_nodeagent.container.child import Ending, exited
 from dsec_nodeagent.container.launcher import small_python
 from dsec_nodeagent.container.runtime import Container, Frozen, Runtime
@@ -20,6 +20,7 @@ from dsec_schemas.images import MAX_LAYERS
 from dsec_schemas.operations import Changes, Checkpoint, Sieve, Sieved
 
 MAX_STACK = MAX_LAYERS + 18
+MAX_RESTACKS, WORTH_RESTACKING = 16, 4 << 20
 ABANDONED = 60.0
 """The sandbox stands still while its changes are read, so a client that stops reading gets this long."""
 
@@ -34,8 +35,18 @@ class Lineage:
     network_of: Container | None = None
 
 
-async def checkpoint(machine: Machine, lineage: Lineage, action: Checkpoint, shells: set[int]) -> Lineage:
-    """The lineage of a child that is made now."""
+def _may_restack(machine: Machine, lineage: Lineage) -> bool:
+    """Whether its writable layer can itself become the frozen one, and is large enough for that to pay."""
+    container = machine.container
+    own_files = any(os.path.lexists(f"{container.disk.path}/upper{path}") for path in PLATFORM)
+    pinned = own_files or machine.spec.protect or container.group.processes() or len(lineage.frozen) >= MAX_RESTACKS
+    return bool(container.disk.device) and not pinned and container.usage().disk > WORTH_RESTACKING
+
+
+async def checkpoint(
+    runtime: Runtime, machine: Machine, lineage: Lineage, action: Checkpoint, shells: set[int]
+) -> tuple[Lineage, Lineage]:
+    """Its own lineage from here on, and that of a child that is made now."""
     container = machine.container
     if len(machine.root.layers) + len(lineage.frozen) >= MAX_STACK:
         raise QuotaExceeded(f"a sandbox stacks at most {MAX_STACK} layers, and each generation of forks adds one")
@@ -45,11 +56,14 @@ async def checkpoint(machine: Machine, lineage: Lineage, action: Checkpoint, she
                 f"the sandbox has {len(others)} running processes, and a container's fork carries only files; "
                 "end them or pass drop_processes=True"
             )
-        changed = os.listdir(f"{container.disk.path}/upper")
-        frozen = (
-            (*lineage.frozen, await container.copy_changes(len(machine.root.layers))) if changed else lineage.frozen
-        )
-    return Lineage(frozen, frozen if action.kind == "baseline" or lineage.baseline is None else lineage.baseline)
+        frozen = lineage.frozen
+        if _may_restack(machine, lineage):
+            frozen += (await runtime.restack(container, machine.root.layers, frozen),)
+            lineage = replace(lineage, frozen=frozen)
+        elif os.listdir(f"{container.disk.path}/upper"):
+            frozen += (await container.copy_changes(len(machine.root.layers)),)
+    baseline = frozen if action.kind == "baseline" or lineage.baseline is None else lineage.baseline
+    return replace(lineage, baseline=baseline), Lineage(frozen, baseline)
 
 
 async def sieve(

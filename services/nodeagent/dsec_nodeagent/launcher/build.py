@@ -157,6 +157,38 @@ def _start_init(uid: int) -> int:
     return pid
 
 
+def _take_layers(user_namespace: int, init: int, first_id: int, paths: list[str]) -> list[int]:
+    """Enter the container's mount namespace, at its stage, with id-mapped copies of the mounts at `paths`."""
+    mounts = [kernel.clone_mount(path, user_namespace) for path in paths]
+    stage = os.open(f"/proc/{init}/root/stage", os.O_PATH)
+    linux.setns(os.open(f"/proc/{init}/ns/mnt", os.O_RDONLY), linux.CLONE_NEWNS)
+    os.fchdir(stage)
+    _act_as(first_id)  # overlayfs writes with its mounter's ids, which the id-mapped disk must know
+    return mounts
+
+
+def _stack(top: str, mounts: list[int]) -> None:
+    """Mount an overlay on `root`. The first mount is the disk, and the rest are layers, lowest first."""
+    for number, fd in enumerate(mounts):
+        os.mkdir(str(number))
+        kernel.attach_mount(fd, str(number))
+    lower = ":".join([top, *map(str, range(len(mounts) - 1, 0, -1))])
+    options = "redirect_dir=on,metacopy=off,index=off,xino=on,volatile"
+    linux.mount("overlay", "root", "overlay", MS_NODEV, f"lowerdir={lower},upperdir=0/upper,workdir=0/work,{options}")
+
+
+def restack(user_namespace: int, init: int, first_id: int, layers: list[str], disk: str) -> None:
+    """Lay another root over that of a container that has no process. The old one is then out of reach."""
+    mounts = _take_layers(user_namespace, init, first_id, [disk, *layers])
+    linux.mount("tmpfs", "root", "tmpfs", SAFE, "mode=755")
+    os.chdir("root")
+    os.mkdir("root")
+    _stack("../top", mounts)
+    for name in ("dev", "proc", "sys"):
+        linux.mount(f"/{name}", f"root/{name}", flags=MS_BIND | MS_REC)
+    linux.mount("root", "/", flags=MS_MOVE)
+
+
 def mount_root(
     user_namespace: int,
     init: int,
@@ -172,18 +204,7 @@ def mount_root(
     Whoever enters the mount namespace lands on its topmost root, and `..` never leads below that. This is
     what `switch_root` relies on too; `pivot_root` would visit every process on the host.
     """
-    mounts = [kernel.clone_mount(path, user_namespace) for path in (disk, *layers)]
-    os.chdir(f"/proc/{init}/root/stage")
-    stage = os.open(".", os.O_PATH)
-    linux.setns(os.open(f"/proc/{init}/ns/mnt", os.O_RDONLY), linux.CLONE_NEWNS)
-    os.fchdir(stage)
-    _act_as(first_id)  # overlayfs writes with its mounter's ids, which the id-mapped disk must know
-    for number, fd in enumerate(mounts):
-        os.mkdir(str(number))
-        kernel.attach_mount(fd, str(number))
-    lower = ":".join(["top", *map(str, range(len(layers), 0, -1))])
-    options = "redirect_dir=on,metacopy=off,index=off,xino=on,volatile"
-    linux.mount("overlay", "root", "overlay", MS_NODEV, f"lowerdir={lower},upperdir=0/upper,workdir=0/work,{options}")
+    _stack("top", _take_layers(user_namespace, init, first_id, [disk, *layers]))
     # The top layer makes these three real directories, whatever the image has under their names.
     linux.mount("/dev", "root/dev", flags=MS_BIND | MS_REC)
     linux.mount("/proc", "root/proc", flags=MS_MOVE)

@@ -46,6 +46,9 @@ def main(confine: type[enter.Confinement] = enter.Confinement) -> None:
             elif verb == "blank":
                 result, user_namespace = build.blank(template, *arguments)
                 attached = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", user_namespace))]
+            elif verb == "restack":
+                build.restack(fds[0], *arguments)
+                result = None
             elif verb == "protect":
                 result = protect.protect(*arguments)
             elif verb == "renew_root":
