@@ -173,8 +173,8 @@ def test_preload_and_environment(client):
 def test_a_moved_tag_is_followed(client, tmp_path):
     for word in ("old", "new"):
         (tmp_path / "mine.py").write_text(f"WORD = {word!r}")
-        client.images.add(tmp_path, "fncall-moving", at="/opt/mine")
-        options = {"layers": ["fncall-moving"], "env": {"PYTHONPATH": "/opt/mine"}, "preload": ["mine"]}
+        client.images.add(tmp_path, "fncall-retagged", at="/opt/mine")
+        options = {"layers": ["fncall-retagged"], "env": {"PYTHONPATH": "/opt/mine"}, "preload": ["mine"]}
         assert client.call("import mine; print(mine.WORD)", **options).stdout == f"{word}\n"
 
 
