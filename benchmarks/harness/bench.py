@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,7 +52,10 @@ class Bench:
 
     @contextlib.contextmanager
     def dsec(self, *up_arguments: str) -> Iterator[Dsec]:
+        """Its images stay from one measure to the next, but not its history of sandboxes."""
         env = {**os.environ, "DSEC_HOME": str(self.work / "home")}
+        for stream in self.work.glob("home/nats/jetstream/*/streams/DSEC_*"):
+            shutil.rmtree(stream)
         try:
             subprocess.run([*CLI, "up", "--detach", *up_arguments], env=env, check=True, stdout=subprocess.DEVNULL)
             env |= json.loads(subprocess.check_output([*CLI, "env", "--json"], env=env))

@@ -19,7 +19,9 @@ def _head(path: Path) -> bytes:
 def is_disk(path: Path) -> bool:
     """A raw disk that a BIOS can boot ends its first sector with a signature, where a tar header has zeros."""
     head = _head(path) if path.is_file() else b""
-    return head.startswith(disks.QCOW2_MAGIC) or (head[510:] == _BOOT_SIGNATURE and not head.startswith(_COMPRESSED))
+    return head.startswith((disks.QCOW2_MAGIC, *disks.FOREIGN_MAGICS)) or (
+        head[510:] == _BOOT_SIGNATURE and not head.startswith(_COMPRESSED)
+    )
 
 
 def disk_pieces(path: Path) -> Generator[bytes, None, None]:

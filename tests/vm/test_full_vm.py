@@ -182,3 +182,11 @@ def test_what_a_disk_cannot_do_is_refused(create, painter):
         create(painter, "vm", protect=["/etc"])
     with pytest.raises(dsec.InvalidRequest, match="no diff"):
         create(painter, "vm").diff()
+
+
+def test_a_cut_or_foreign_disk_is_refused_by_name(client, tmp_path):
+    for kind, cause in [("qcow2", "cut short"), ("vmdk", "qemu-img convert")]:
+        run("qemu-img", "create", "-f", kind, tmp_path / kind, "1M")
+        (tmp_path / kind).write_bytes((tmp_path / kind).read_bytes()[:600])
+        with pytest.raises(dsec.InvalidRequest, match=cause):
+            client.images.add(tmp_path / kind, "unusable")

@@ -128,6 +128,8 @@ def test_a_kernel_panic_is_the_sandboxs_own_doing(create, backend):
         assert (r.status, r.ok) == ("crashed", False)
     with pytest.raises(dsec.InvalidRequest, match="crashed"):
         sb.files.read("/etc/passwd")
+    grade = sb.grade("true")
+    assert (grade.passed, grade.status) == (False, "crashed")
     assert sb.pause() == 0
     assert sb.run("true").status == "crashed"
 
@@ -189,3 +191,14 @@ def test_the_example_gives_the_same_on_every_backend(cluster):
     assert done.returncode == 0, done.stderr
     story = "tests failed, then passed; shell kept 'calc'; changed /work/calc.py; the snapshot says 5"
     assert done.stdout.splitlines() == [f"{backend}: {story}" for backend in ("container", "microvm", "vm")]
+
+
+def test_pages_may_be_merged_only_for_the_operators_project(client, start_cluster):
+    def mergeable(client):
+        with client.create(backend="microvm") as sb:
+            lists = [path for group in host.cgroups(sb.id) for path in Path(group).glob("*/cgroup.procs")]
+            (qemu,) = {pid for path in lists for pid in path.read_text().split()}
+            return " mg" in Path(f"/proc/{qemu}/smaps").read_text()
+
+    assert not mergeable(client)
+    assert mergeable(start_cluster(env={"DSEC_VM_MERGE_PROJECT": "default"}).client())

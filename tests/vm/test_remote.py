@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+from collections.abc import Iterator
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -20,6 +21,9 @@ def frame(kind, data=b"", number=1):
     return HEADER.pack(kind, number, len(data)) + data
 
 
+PINGS = [frame(Kind.PING)] * 20_000
+
+
 def converse(*pieces, timeout=600, detach=False):
     """Run a command on a guest that sends `pieces`. Returns its end and its stdout."""
 
@@ -32,7 +36,7 @@ def converse(*pieces, timeout=600, detach=False):
             op = Operation(Start(op="a-1", action=action, detach=detach), b"")
 
             async def talk():
-                for piece in pieces:
+                for piece in pieces[0] if pieces and isinstance(pieces[0], Iterator) else pieces:
                     await asyncio.get_running_loop().sock_sendall(theirs, piece)
                     await asyncio.sleep(0.001)
 
@@ -85,12 +89,14 @@ def test_output_that_nobody_reads_is_bounded():
         converse(*[frame(Kind.STDOUT, bytes(1 << 20))] * 16, detach=True)
 
 
-@pytest.mark.parametrize("pieces", [[], [frame(Kind.STARTED), *[frame(Kind.PING)] * 20_000]], ids=["mute", "evasive"])
+@pytest.mark.parametrize("pieces", [[], [frame(Kind.STARTED), *PINGS], PINGS], ids=["mute", "evasive", "never starts"])
 def test_a_guest_cannot_keep_a_command_for_ever(monkeypatch, pieces):
     monkeypatch.setattr(remote, "TICK", 0.02)
     monkeypatch.setattr(remote, "SILENCE", 0.1)
+    sent = iter(pieces)
     with pytest.raises(remote.Silent):
-        converse(*pieces, timeout=0.1)
+        converse(sent, timeout=0.1)
+    assert not pieces or next(sent, None)  # it was given up while it still answered
 
 
 @pytest.mark.parametrize(

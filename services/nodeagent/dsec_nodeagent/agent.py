@@ -129,7 +129,7 @@ class Agent:
     async def _admit(self, order: events.Assigned, again: bool) -> None:
         self._seen[order.ticket.placer] = max(order.ticket.serial, self._seen.get(order.ticket.placer, 0))
         self._announce()
-        room, reason = self._room()
+        room, reason = self._room(order.spec.backend)
         accepted, refused = order.ids[:room], order.ids[room:]
         if again:  # what we do not hold may have been refused already, and may run elsewhere by now
             accepted = [key for key in order.ids if key in self._holders]
@@ -137,7 +137,7 @@ class Agent:
         task = asyncio.current_task()
         assert task
         for sandbox_id in accepted:
-            self._capacity.admit(sandbox_id)
+            self._capacity.admit(sandbox_id, order.spec.backend)
         self._starting.update(dict.fromkeys(accepted, task))
         try:
             if refused:
@@ -209,8 +209,8 @@ class Agent:
         if unknown and isinstance(order, events.Stopping):
             await append(self._nats, order.answer(events.Ended, unknown, ending="stopped"))
 
-    def _room(self) -> tuple[int, str]:
-        return self._capacity.room(self._count(), len(self._starting))
+    def _room(self, backend: Backend = "container") -> tuple[int, str]:
+        return self._capacity.room(self._count(), len(self._starting), backend)
 
     def _count(self) -> int:
         return len(self._holders) + sum(key not in self._holders for key in self._starting)

@@ -10,7 +10,7 @@ from pathlib import Path
 from dsec_common.settings import Settings
 from dsec_nodeagent.container.cgroups import Tree
 from dsec_schemas.fields import GIB, MIB
-from dsec_schemas.sandboxes import Limits
+from dsec_schemas.sandboxes import Backend, Limits
 
 MAX_STARTING = 128
 """Beyond this a burst waits in lifecycle's queue, where any node can still take it."""
@@ -26,6 +26,9 @@ MEMORY_EACH, PIDS_EACH, FDS_EACH = 2 * MIB, 4, 16
 
 YOUNG, YOUNG_MEMORY = 2.0, 16 * MIB
 """For this many seconds a sandbox counts as this much more, or as an average one if that is larger."""
+
+WEIGHTS = {"microvm": 10, "vm": 10}
+"""A young VM counts as this many young containers, and is young that many times longer."""
 
 DISK_RESERVE = GIB
 
@@ -65,11 +68,12 @@ class Capacity:
         self.cpus = len(os.sched_getaffinity(0))
         disk = shutil.disk_usage(self._home).total
         self.largest = Limits.model_construct(cpu=self.cpus, memory=memory, disk=disk, pids=pids)
-        self._young: dict[str, float] = {}
+        self._young: dict[str, tuple[float, int]] = {}
         self.measure()
 
-    def admit(self, sandbox_id: str) -> None:
-        self._young[sandbox_id] = time.monotonic()
+    def admit(self, sandbox_id: str, backend: Backend) -> None:
+        weight = WEIGHTS.get(backend, 1)
+        self._young[sandbox_id] = time.monotonic() + YOUNG * weight, weight
 
     def release(self, sandbox_id: str) -> None:
         self._young.pop(sandbox_id, None)
@@ -78,7 +82,7 @@ class Capacity:
         self.usage = self._top.usage()
         self.usage.memory = self._top.held_memory()
         now = time.monotonic()
-        self._young = {key: admitted for key, admitted in self._young.items() if now - admitted < YOUNG}
+        self._young = {key: youth for key, youth in self._young.items() if now < youth[0]}
         in_budget = int(self.largest.memory * REFUSE_AT) - self.usage.memory
         self._free_memory = min(in_budget, meminfo("MemAvailable") - self._reserve)
         tasks = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
@@ -91,11 +95,12 @@ class Capacity:
             "the disk is nearly full": (shutil.disk_usage(self._home).free - DISK_RESERVE) // MIB,
         }
 
-    def room(self, held: int, starting: int) -> tuple[int, str]:
+    def room(self, held: int, starting: int, backend: Backend = "container") -> tuple[int, str]:
         """How many more it can take, and the ceiling that is nearest."""
         ceilings = {reason: free - starting for reason, free in self._free.items()}
         each = max(YOUNG_MEMORY, self.usage.memory // max(held, 4))
-        ceilings["memory is short"] = self._free_memory // each - len(self._young)
+        allowed_for = sum(weight for _, weight in self._young.values())
+        ceilings["memory is short"] = math.ceil((self._free_memory // each - allowed_for) / WEIGHTS.get(backend, 1))
         ceilings[f"it holds at most {self.sandboxes} sandboxes"] = self.sandboxes - held
         reason = min(ceilings, key=ceilings.__getitem__)
         return max(0, int(ceilings[reason])), reason

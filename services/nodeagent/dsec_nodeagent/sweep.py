@@ -4,7 +4,8 @@ import contextlib
 
 from dsec_common import linux
 from dsec_common.settings import Settings
-from dsec_nodeagent.container.disks import destroy, remove_loop_devices
+from dsec_nodeagent.container.disks import unmount
+from dsec_nodeagent.container.loops import remove_loop_devices
 
 
 def main() -> None:
@@ -14,7 +15,7 @@ def main() -> None:
             for disk in keeper.iterdir():
                 with contextlib.suppress(OSError):  # the unmount below takes it too, only more slowly
                     if disk.is_mount():
-                        destroy(disk)
+                        unmount(disk)
             linux.umount(str(keeper), linux.MNT_DETACH)
     remove_loop_devices(node_dir)
 

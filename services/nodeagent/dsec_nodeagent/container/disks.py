@@ -1,4 +1,4 @@
-"""The writable layer: a sparse ext4 image for each sandbox, on a loop device.
+"""The writable layer: a sparse ext4 file system for each sandbox, in a part of a loop device.
 
 The kernel enforces its size with ENOSPC, and what one sandbox does to its file system touches no other's.
 The image has no name, and the loop device lets go of it on unmount, so a crash leaves no data behind.
@@ -14,26 +14,26 @@ import os
 import shutil
 import struct
 import subprocess
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from dsec_common import linux
+from dsec_nodeagent.container import loops
+from dsec_nodeagent.container.loops import BLOCK as BLOCK
 from dsec_schemas.errors import Wrecked
+from dsec_schemas.sandboxes import Limits
 
-BLOCK = 4096
+SHELF = 32
 REUSE_FILES, REUSE_BYTES = 200, 32 << 20
 """Up to this much, emptying a disk is quicker than making a new one. What was written to it, even if
 deleted since, takes room on the host until it is destroyed."""
 
-_LOOP_CONFIGURE, _LOOP_CTL_REMOVE, _LOOP_CTL_GET_FREE = 0x4C0A, 0x4C81, 0x4C82
-_AUTOCLEAR, _DIRECT_IO = 4, 16
 _SHUTDOWN, _WITHOUT_FLUSH = 0x8004587D, 2
 _FEATURES = "none,extent,filetype,ext_attr,dir_index,dir_nlink,extra_isize,large_file,huge_file,flex_bg,uninit_bg"
 OPTIONS = "noinit_itable,nobarrier,inode_readahead_blks=0,no_prefetch_block_bitmaps,noauto_da_alloc"
 _ENV = {"PATH": "/usr/sbin:/sbin:/usr/bin:/bin"}
-LEDGER = "loops"
 
 
 @dataclass(slots=True)
@@ -50,6 +50,8 @@ class Disks:
     def __init__(self, mounts: Path, node_dir: Path) -> None:
         self._mounts, self._node_dir = mounts, node_dir
         self._numbers = itertools.count()
+        self._shelves: dict[int, loops.Shelf] = {}
+        self._shelving = threading.Lock()
         self._formatted = functools.lru_cache(16)(self._format)
 
     def _new_image(self, size: int) -> int:
@@ -96,43 +98,29 @@ class Disks:
         return fd
 
     def make(self, size: int) -> Disk:
-        path = self._mounts / str(next(self._numbers))
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, image := self.image(size))
-            device, name = self._attach(image)
-            stack.callback(os.close, device)
-            path.mkdir()
-            linux.mount(name, str(path), "ext4", linux.MS_NODEV | linux.MS_NOATIME, OPTIONS)
-            disk = Disk(path, size, os.statvfs(path), name, _written(name))
-            lay_out(path)
-            # The file system has its own copy of what it needs; drop the device's and the image's.
-            for fd in (device, image):
-                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        path, blocks, whole = self._mounts / str(next(self._numbers)), self._formatted(size), size - size % BLOCK
+        path.mkdir()
+        with self._shelving:
+            if not (shelf := self._shelves.pop(size, None)):
+                places = SHELF if size == Limits().disk else 1  # an odd size may never come again
+                shelf = loops.Shelf(self._new_image(whole * places), whole, self._node_dir)
+            try:
+                name = shelf.add(blocks)
+                linux.mount(name, str(path), "ext4", linux.MS_NODEV | linux.MS_NOATIME, OPTIONS)
+            finally:
+                if shelf.full:
+                    shelf.close()
+                else:
+                    self._shelves[size] = shelf
+        with contextlib.suppress(OSError):  # else the first write loads 8 KiB of bitmaps for every 128 MiB
+            Path("/sys/fs/ext4", os.path.basename(name), "mb_prefetch").write_text("1")
+        disk = Disk(path, size, os.statvfs(path), name, _written(name))
+        lay_out(path)
         return disk
-
-    def _attach(self, image: int) -> tuple[int, str]:
-        settings = struct.pack("II52xI240x", image, BLOCK, _AUTOCLEAR | _DIRECT_IO)
-        with open("/dev/loop-control", "rb", buffering=0) as control:
-            for _ in range(1000):  # another thread or process may take or remove the free device first
-                name = f"/dev/loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}"
-                with open(self._node_dir / LEDGER, "a") as ledger:
-                    ledger.write(f"{name}\n")
-                with contextlib.ExitStack() as stack:
-                    try:
-                        device = os.open(name, os.O_RDWR)
-                        stack.callback(os.close, device)
-                        fcntl.ioctl(device, _LOOP_CONFIGURE, settings)
-                    except OSError as error:
-                        if error.errno not in (errno.EBUSY, errno.ENXIO, errno.ENOENT):
-                            raise
-                        continue
-                    stack.pop_all()
-                    return device, name
-        raise OSError(f"no loop device can be had: {name} is missing or busy")
 
 
 def _written(device: str) -> int:
-    with open(f"/sys/block/{os.path.basename(device)}/stat", "rb", buffering=0) as counters:
+    with open(f"/sys/class/block/{os.path.basename(device)}/stat", "rb", buffering=0) as counters:
         return int(counters.read().split()[6]) * 512
 
 
@@ -161,11 +149,27 @@ def wipe(disk: Disk) -> bool:
             shutil.rmtree(f"{disk.path}/work")
             lay_out(disk.path)
             return True
-    destroy(disk.path)
+    destroy(disk)
     return False
 
 
-def destroy(path: Path) -> None:
+def destroy(disk: Disk) -> None:
+    pin = os.open(disk.device, os.O_RDONLY)  # or the device might go, and its name to another's disk
+    try:
+        unmount(disk.path)
+        for _ in range(100):
+            try:
+                return loops.discard(f"/proc/self/fd/{pin}", disk.size)
+            except OSError as error:
+                if error.errno != errno.EBUSY:  # a host that cannot punch holes
+                    break
+                time.sleep(0.02)  # the kernel has not let go of it yet
+        return None
+    finally:
+        os.close(pin)
+
+
+def unmount(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         fcntl.ioctl(fd, _SHUTDOWN, struct.pack("I", _WITHOUT_FLUSH))  # nobody will read what is still unwritten
@@ -173,28 +177,3 @@ def destroy(path: Path) -> None:
         os.close(fd)
     linux.umount(str(path), linux.MNT_DETACH)
     path.rmdir()
-
-
-def remove_loop_devices(node_dir: Path) -> None:
-    """Remove the unused loop devices that this node made the kernel add."""
-    ledger = node_dir / LEDGER
-    if not ledger.exists():
-        return
-    standing = int(Path("/sys/module/loop/parameters/max_loop").read_text()) or 8
-    numbers = {int(name.removeprefix("/dev/loop")) for name in ledger.read_text().split()}
-    deadline = time.monotonic() + 5
-
-    def remove(number: int) -> None:
-        while time.monotonic() < deadline + len(numbers) / 100:
-            try:
-                fcntl.ioctl(control, _LOOP_CTL_REMOVE, number)
-            except OSError as error:
-                backing = Path(f"/sys/block/loop{number}/loop/backing_file")
-                with contextlib.suppress(OSError):  # ours, and about to be let go
-                    if error.errno == errno.EBUSY and backing.read_text().startswith(f"{node_dir}/"):
-                        time.sleep(0.02)
-                        continue
-            return
-
-    with open("/dev/loop-control", "rb", buffering=0) as control, ThreadPoolExecutor(64) as pool:
-        list(pool.map(remove, [number for number in numbers if number >= standing]))

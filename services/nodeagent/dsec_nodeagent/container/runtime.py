@@ -151,7 +151,7 @@ class Runtime:
                 "restack", (blank.pid, blank.first_id, paths, str(disk.path)), [blank.user_namespace]
             )
         except InfrastructureError:
-            await slowly(disks.destroy, disk.path)
+            await slowly(disks.destroy, disk)
             raise
         container.disk = disk
         return self._freeze(old, len(layers))
@@ -182,7 +182,7 @@ class Runtime:
 
     async def _recycle(self, disk: disks.Disk) -> None:
         if sum(len(stock.ready) for stock in self._disk_stocks.values()) >= MAX_SPARE_DISKS:
-            await slowly(disks.destroy, disk.path)
+            await slowly(disks.destroy, disk)
         elif await asyncio.to_thread(disks.wipe, disk):
             self._disk_stock(disk.size).ready.append(disk)
 
@@ -191,4 +191,4 @@ class Runtime:
         self.tree.prune(self._keeper_id)
         for size, stock in list(self._disk_stocks.items()):
             while len(stock.ready) > (SPARES if size == Limits().disk else 0):
-                await slowly(disks.destroy, stock.ready.popleft().path)
+                await slowly(disks.destroy, stock.ready.popleft())

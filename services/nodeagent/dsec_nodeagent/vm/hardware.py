@@ -89,6 +89,7 @@ class Files:
     dax: bool = True
     image_depth: int = 0
     """How many files of its chain the image has, if that is a user's disk."""
+    mergeable: bool = False
 
     @property
     def own_disk(self) -> bool:
@@ -146,9 +147,14 @@ class CommandLine:
             kind = f"file,mem-path={self.path(files[name])},share=off" if name in files else "ram"
             self._add("-object", f"memory-backend-{kind},id={name},size={size}")
 
+    def _merging(self, files: Files) -> None:
+        """QEMU's default lets the host merge any guests' pages, which tells one what another holds."""
+        self._add("-machine", f"mem-merge={'on' if files.mergeable else 'off'}")
+
     def for_image(self, files: Files, boot: Boot | None) -> None:
         """A saved guest finds the layers, which its template did not have, by scanning the bus again."""
         shape = self._shape
+        self._merging(files)
         self._add("-no-reboot", "-m", f"{shape.base}B,slots={_MAX_PARTS},maxmem={shape.base + shape.rest + 256 * GIB}B")
         for name in list(shape.blocks)[1:]:
             self._device(f"pc-dimm,memdev={name}")
@@ -169,6 +175,7 @@ class CommandLine:
             self._add("-option-rom", "linuxboot_dma.bin")
 
     def for_disk(self, files: Files) -> None:
+        self._merging(files)
         self._add("-m", f"{self._shape.base}B")
         self._disk("disk", files.disks[0], "addr=5,bootindex=1", writable=True)
         self._disk("payload", [DiskFile(files.payload, "raw", 0)], "addr=6,serial=dsec-agent", writable=False)

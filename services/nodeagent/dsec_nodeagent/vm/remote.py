@@ -196,8 +196,9 @@ class Remote:
                 if self._held:
                     continue
                 silent, heard = silent + TICK if heard == self._heard else 0, self._heard
-                running += TICK * (op is None or op.started)
-                cancelled += TICK * bool(op and op.cancelled and op.started)
+                if not self._waits_its_turn(number):
+                    running += TICK
+                    cancelled += TICK * bool(op and op.cancelled)
                 allowed = (op.command.timeout if op.command else float("inf")) if op else 10 * SILENCE
                 if max(silent, running - allowed, cancelled) >= SILENCE:
                     self._link.send(Kind.CANCEL, number)
@@ -211,6 +212,15 @@ class Remote:
         if isinstance(request.end, Crashed):
             raise request.end
         return request.end
+
+    def _waits_its_turn(self, number: int) -> bool:
+        """Behind an earlier command of the same shell."""
+
+        def shell(request: _Request) -> str | None:
+            return request.op.command.shell if request.op and request.op.command else None
+
+        name = shell(self._requests[number])
+        return bool(name) and any(shell(other) == name for key, other in self._requests.items() if key < number)
 
     def _receive(self, kind: int, number: int, data: bytes) -> None:
         self._heard += 1
@@ -248,7 +258,7 @@ class Remote:
 
 def _abandoned(op: Operation) -> bool:
     limit = states.ABANDONED if op.action.kind in ("diff", "pack") else process.ABANDONED
-    return not op.command and time.monotonic() - op.touched > limit
+    return not op.command and op.action.kind != "listen" and time.monotonic() - op.touched > limit
 
 
 def _progress(request: _Request, op: Operation, kind: int, data: bytes) -> None:

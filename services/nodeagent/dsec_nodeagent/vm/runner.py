@@ -18,7 +18,7 @@ from dsec_nodeagent.vm.machine import Machine
 from dsec_nodeagent.vm.origins import ForGrader, Saved
 from dsec_nodeagent.vm.remote import Crashed, Errand, Silent
 from dsec_schemas import wire
-from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest
+from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, Wrecked
 from dsec_schemas.events import Assigned
 from dsec_schemas.operations import Checkpoint, Exit, Screen, Sieve, Sieved
 
@@ -76,7 +76,7 @@ class VmRunner:
                 raise
             message = f"the guest has crashed: {self._vm.over or failure}"
             if not op.command:
-                raise InvalidRequest(f"{op.action.kind}: {message}") from None
+                raise Wrecked(f"{op.action.kind}: {message}") from None
             op.print(1, f"dsec: {message}\n".encode(errors="replace"))
             return Exit(status="crashed", code=KILLED, duration=time.monotonic() - op.received)
         self._check_layers(began, end.status == "timeout")

@@ -14,5 +14,7 @@ class VmSettings(BaseSettings):
     """If not, layers are virtio-blk disks, which each guest caches for itself."""
     agent_timeout: float = 180
     """Seconds for which an operation waits for the agent in a guest that boots from its own disk."""
+    merge_project: str | None = None
+    """The one project whose guests' equal pages the host may merge, if it runs KSM."""
     kernel: Path | None = None
     """A Debian package of the cloud kernel, in place of the one that would be downloaded."""

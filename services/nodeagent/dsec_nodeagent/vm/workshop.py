@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsec_common import virtualization
-from dsec_nodeagent.container.disks import LEDGER
+from dsec_nodeagent.container.loops import LEDGER
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.vm import cache, drives, payload, template
 from dsec_nodeagent.vm.dump import Dump
@@ -81,6 +81,7 @@ class Workshop:
             pids=shape.cpus + QEMU_THREADS,
         )
         largest_file = spec.disk if files.own_disk else 2 * spec.disk * 65 // 64 + 8 * MIB  # with qcow2's tables
+        files.mergeable = project == self.settings.merge_project
         jail = await self._host.runtime.create(name, project, limits, [str(self._root)], "/")
         try:
             return Machine(jail, shape, files, largest_file, closing)
