@@ -13,7 +13,7 @@ COMMANDS = {
     "up": ("cluster", "Start a local cluster."),
     "down": ("cluster", "Stop the local cluster and all its sandboxes."),
     "status": ("cluster", "Show the local cluster's services."),
-    "env": ("cluster", "Print the variables that point a client at the cluster."),
+    "env": ("env", "Print the variables that point a client at the cluster."),
     "doctor": ("cluster", "Check that this host can run a node."),
     "image": ("image", "Add and manage images and layers."),
     "run": ("commands", "Run a command in a new sandbox, then stop it."),
@@ -32,6 +32,11 @@ COMMANDS = {
     "trajectory": ("trajectory", "Show, export or run again what a sandbox did."),
     "top": ("top", "Show what nodes, jobs and sandboxes use."),
     "events": ("events", "Print the event log."),
+    "replay": ("replay", "Rebuild the state at a moment, or explain one sandbox."),
+    "loadgen": ("loadgen", "Offer a load and report how it was served."),
+    "node": ("node", "List, join and drain nodes."),
+    "project": ("project", "Manage projects and their quotas."),
+    "token": ("token", "Issue, list and revoke tokens."),
 }
 """Each command's module, and its line in `dsec --help`."""
 

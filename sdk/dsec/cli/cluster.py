@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -11,10 +10,9 @@ from typing import NoReturn
 import click
 
 from dsec.cli.output import json_option, print_json, print_table
-from dsec_schemas import wire
-from dsec_schemas.errors import InvalidRequest, NotFound
+from dsec_schemas.errors import InvalidRequest
 from dsec_schemas.fields import MIB, parse_size
-from dsec_schemas.home import ACCESS_FILE, Access, home
+from dsec_schemas.home import home
 
 KEPT_BY_SUDO = ("DSEC_", "AWS_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_")
 
@@ -122,18 +120,3 @@ def status(as_json: bool) -> None:
     else:
         click.echo(f"No cluster is running in {report['home']}. `dsec up` starts one.")
     sys.exit(0 if report["running"] else 1)
-
-
-@click.command()
-@json_option
-def env(as_json: bool) -> None:
-    """Print the local cluster's address and credential. `eval "$(dsec env)"` sets them."""
-    try:
-        access = wire.decode(Access, (home() / ACCESS_FILE).read_bytes())
-    except FileNotFoundError:
-        raise NotFound(f"there is no cluster in {home()}; `dsec up` starts one") from None
-    variables = {"DSEC_URL": access.url, "DSEC_TOKEN": access.token}
-    if as_json:
-        print_json(variables)
-    else:
-        click.echo("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))

@@ -58,9 +58,9 @@ def _launch(home: Path, options: Options) -> subprocess.Popen[bytes]:
     for node in state.nodes:
         (state.run_dir / node).mkdir(0o700, parents=True)
     state.run_dir.chmod(0o700)
-    password = bus.configure(state, state.run_dir / programs.NATS_CONFIG)
+    granted = bus.configure(state, state.run_dir / programs.NATS_CONFIG)
 
-    env = {**os.environ, "DSEC_HOME": str(home), "DSEC_SERVICE_PASSWORD": password}
+    env = {**os.environ, "DSEC_HOME": str(home), **granted}
     env.pop("DSEC_TOKEN", None)
     if invoker()[0]:
         env["PYTHONDONTWRITEBYTECODE"] = "1"  # leave no file of root's in the user's installation

@@ -13,7 +13,7 @@ SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/local/s
 
 
 def services(state: State) -> list[Service]:
-    shared = [Service(name) for name in (NATS, "lifecycle", "placement", "rollouts")]
+    shared = [Service(name) for name in (NATS, "lifecycle", "placement", "projects", "rollouts", "gateway")]
     return shared + [Service(name, node) for node in state.nodes for name in ("imagefs", "nodeagent")]
 
 

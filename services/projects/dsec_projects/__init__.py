@@ -1,0 +1,1 @@
+"""Projects, their quotas and their tokens."""
