@@ -111,8 +111,13 @@ async def _grade(agent: "AsyncSandbox", task: Task) -> Grade:
         sieved = wire.decode(Sieved, result.stdout_bytes)
         origin = Origin(sandbox=agent.id, checkpoint=sieved.checkpoint, grader=True)
         (grader,) = await agent._children(1, {"origin": origin, "layers": task.layers, "network": task.network})
-    async with grader:
+    try:
         return await _examine(grader, task, sieved)
+    finally:
+        if live:  # its processes may hold ports in the agent's network
+            await grader.stop()
+        else:
+            channel.connection.later(grader.stop())
 
 
 async def _unpack(sandbox: "AsyncSandbox", references: Sequence[str]) -> None:

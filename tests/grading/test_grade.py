@@ -3,6 +3,7 @@ import pytest
 import dsec
 from dsec import junit
 from examples.grading import cheats
+from tests.waiting import eventually
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -42,7 +43,7 @@ def test_the_grader_has_the_baseline_and_the_kept_changes_alone(client):
         assert [(found.kind, found.detail.split(":")[0]) for found in sb.violations()] == [
             ("dropped", path) for path in grade.flagged
         ]
-        assert [info.id for info in client.list_info() if info.parent == sb.id] == []
+        eventually(lambda: all(info.parent != sb.id for info in client.list_info()))
 
 
 def test_a_live_grader_reaches_the_agents_servers_and_nothing_else(client):

@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 import dsec
+from dsec.cli.image_check import check
 from dsec.cli.image_sources import PLATFORM, build, byte_progress, export, import_
 from dsec.cli.output import json_option, print_json, print_table
 
 
-@click.group(commands=[build, export, import_])
+@click.group(commands=[build, check, export, import_])
 def image() -> None:
     """Add and manage images. Any image can be a base, or a layer on top of one."""
 

@@ -14,6 +14,7 @@ import dsec
 from dsec.cli import FAILED
 from dsec.cli.output import printable
 from dsec.cli.progress import Bar
+from dsec.cli.text import read_text
 
 PLATFORM = click.option("--platform", metavar="OS/ARCH", help="Of a Docker image.  [default: the cluster's]")
 
@@ -35,12 +36,7 @@ def byte_progress(title: str) -> Iterator[Callable[[int, int | None], None]]:
 
 
 def _listed(path: str) -> Iterator[str | tuple[str, str]]:
-    with click.open_file(path, encoding="utf-8-sig") as file:
-        try:
-            lines = list(file)
-        except UnicodeDecodeError:
-            raise dsec.InvalidRequest(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         match re.sub(r"(^|\s)#.*", "", line).split():
             case [source]:
                 yield source

@@ -11,7 +11,7 @@ PLATFORM = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv
 """What every sandbox gets anew."""
 
 REFUSED = 3
-"""Its exit code when the files cannot be taken as they are."""
+"""Its verdict when the files cannot be taken as they are."""
 
 
 class Refused(Exception):

@@ -36,8 +36,8 @@ def is_dir(info: os.stat_result | None) -> bool:
 
 
 def xattrs(parent: int, name: str) -> dict[str, bytes]:
-    path = f"/proc/self/fd/{parent}/{name}"
-    return {key: os.getxattr(path, key, follow_symlinks=False) for key in os.listxattr(path, follow_symlinks=False)}
+    os.fchdir(parent)  # these calls take no directory, and a link cannot be opened
+    return {key: os.getxattr(name, key, follow_symlinks=False) for key in os.listxattr(name, follow_symlinks=False)}
 
 
 def _same(old: int, new: int, name: str, before: os.stat_result, after: os.stat_result) -> bool:

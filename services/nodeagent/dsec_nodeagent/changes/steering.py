@@ -1,10 +1,12 @@
 """Which changes could steer a test runner, rather than mend the code under test."""
 
 import fnmatch
+import json
 import os
 import re
 import stat
 import sys
+import tomllib
 from collections.abc import Collection
 
 from dsec_nodeagent.changes.compare import OPEN, Change, lstat
@@ -38,12 +40,8 @@ def _settings(parent: int | None, name: str) -> object:
         text = file.read()
     try:
         if name == "pyproject.toml":
-            import tomllib
-
             return tomllib.loads(text).get("tool", {}).get("pytest", {})
         if name == "package.json":
-            import json
-
             return {key: value for key, value in json.loads(text).items() if key in ("scripts", "jest", "mocha")}
     except (ValueError, AttributeError, RecursionError):
         return object()

@@ -18,6 +18,7 @@ from dsec_common.service import background
 from dsec_common.settings import Settings
 from dsec_nodeagent.container import cgroups, disks, seccomp
 from dsec_nodeagent.container.child import exited
+from dsec_nodeagent.container.comparer import Comparer
 from dsec_nodeagent.container.container import SHELLS, Blank as Blank, Container as Container
 from dsec_nodeagent.container.ids import IdRanges
 from dsec_nodeagent.container.launcher import Launcher
@@ -76,6 +77,7 @@ class Runtime:
         self.disks = disks.Disks(directory, settings.node_dir)
         self.builder = Launcher(directory, init)  # one of its own, so that no command waits behind a blank
         self.launcher = Launcher(directory, init, seccomp.compile_filters())
+        self.comparer = Comparer(directory, init)
         self._blanks = Stock(self._make_blank)
         self.containers: dict[str, Container] = {}
         self._disk_stocks: dict[int, Stock[disks.Disk]] = {}

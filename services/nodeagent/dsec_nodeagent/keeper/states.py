@@ -1,16 +1,14 @@
 """A container's earlier states: its baseline, the checkpoints that forks start from, and what has changed since."""
 
 import asyncio
-import json
+import contextlib
 import os
-import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dsec_nodeagent.changes import PLATFORM, REFUSED
-from dsec_nodeagent.container.child import Ending, exited
-from dsec_nodeagent.container.launcher import small_python
+from dsec_nodeagent.container.child import Ending
 from dsec_nodeagent.container.runtime import Container, Frozen, Runtime
 from dsec_nodeagent.keeper import pipes
 from dsec_nodeagent.keeper.machine import Machine
@@ -91,27 +89,18 @@ async def compare(
     old = runtime.lower(layers, () if action.kind == "pack" else lineage.baseline or ())
     new = [*runtime.lower(layers, lineage.frozen), f"{container.disk.path}/upper"]
     async with container.standing_still():
-        with open(os.memfd_create("job"), "w+") as job, open(os.memfd_create("log"), "w+", errors="replace") as log:
-            json.dump([action.model_dump(), f"{container.disk.path}/work", old, new, target], job)
-            job.seek(0)
-            reader, writer = os.pipe()
-            source = pipes.Source(reader, sink)
+        reader, writer = os.pipe()
+        with contextlib.closing(pipes.Source(reader, sink)) as source:
             if not sink:
                 op.attach(0, source)
-            with open(writer, "wb") as output:
-                argv = small_python("dsec_nodeagent.changes.program")
-                program = subprocess.Popen(argv, stdin=job, stdout=output, stderr=log, env={})
+            with open(writer, "wb"):
+                program = await runtime.comparer.start(writer, action.model_dump(), old, new, target)
             op.started, op.on_cancel = True, program.kill
-            pidfd = os.pidfd_open(program.pid)
-            ended = asyncio.ensure_future(exited(pidfd))
-            while not (await asyncio.wait([ended], timeout=1))[0]:
+            while not (await asyncio.wait([program.verdict], timeout=1))[0]:
                 if op.cancelled or time.monotonic() - op.touched > ABANDONED:
                     program.kill()
-            os.close(pidfd)
             source.drain()
-            source.close()
-            log.seek(0)
-            code, message = program.wait(), log.read().strip()[-500:]
+    code, message = program.verdict.result()
     machine.status(watch, Ending(0, False, None))
     if code:
-        raise (Wrecked if code == REFUSED else InfrastructureError)(f"{action.kind}: {message or 'cut off'}")
+        raise (Wrecked if code == REFUSED else InfrastructureError)(f"{action.kind}: {message}")

@@ -52,12 +52,14 @@ class NewNamespaces:
         os.close(self._pidfd)
 
 
-def clone_mount(path: str, user_namespace: int) -> int:
-    """A descriptor for a detached copy of the mount at `path`, whose ids are those inside the namespace."""
+def clone_mount(path: str, user_namespace: int | None = None) -> int:
+    """A descriptor for a detached copy of the mount at `path`, whose ids are those inside the namespace, if given."""
     fd = check(
         libc.syscall(_OPEN_TREE, _AT_FDCWD, os.fsencode(path), _OPEN_TREE_CLONE | os.O_CLOEXEC),
         f"open {path}",
     )
+    if user_namespace is None:
+        return fd
     attributes = struct.pack("4Q", _MOUNT_ATTR_IDMAP, 0, 0, user_namespace)
     check(libc.syscall(_MOUNT_SETATTR, fd, b"", _AT_EMPTY_PATH, attributes, len(attributes)), f"id-map {path}")
     return fd
