@@ -1,24 +1,29 @@
 """`dsec env`."""
 
+import contextlib
 import shlex
 
 import click
 
 from dsec.cli.output import json_option, print_json
-from dsec_schemas import wire
+from dsec_schemas import gateway, wire
 from dsec_schemas.errors import NotFound
 from dsec_schemas.home import ACCESS_FILE, Access, home
 
 
 @click.command()
+@click.option("--token", help="Print the settings for this token, such as another project's.")
 @json_option
-def env(as_json: bool) -> None:
-    """Print the local cluster's address and credential. `eval "$(dsec env)"` sets them."""
+def env(token: str | None, as_json: bool) -> None:
+    """Print the local cluster's addresses and credential. `eval "$(dsec env)"` sets them."""
     try:
         access = wire.decode(Access, (home() / ACCESS_FILE).read_bytes())
     except FileNotFoundError:
         raise NotFound(f"there is no cluster in {home()}; `dsec up` starts one") from None
-    variables = {"DSEC_URL": access.url, "DSEC_TOKEN": access.token}
+    token = (token or access.token).strip()
+    variables = {"DSEC_URL": access.url, "DSEC_TOKEN": token}
+    with contextlib.suppress(FileNotFoundError):  # this machine runs no gateway
+        variables |= gateway.variables((home() / gateway.URL_FILE).read_text().strip(), token)
     if as_json:
         print_json(variables)
     else:

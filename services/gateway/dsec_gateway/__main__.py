@@ -1,15 +1,16 @@
-"""The gateway service."""
+"""The gateway service. Until its first caller comes, it holds the port and has loaded nothing else."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import os
+import select
 
-from dsec_common import service
-from dsec_common.settings import Settings
+from dsec_gateway.address import listen
 
+listener = listen()
+if ready := os.environ.pop("DSEC_READY_FD", None):
+    with open(int(ready), "wb") as pipe:
+        pipe.write(b"1")
+select.select([listener], [], [])
 
-@asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[None]:
-    yield
+from dsec_gateway.server import run  # noqa: E402
 
-
-service.run(serve)
+run(listener)

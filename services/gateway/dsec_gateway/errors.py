@@ -1,0 +1,61 @@
+"""Errors as HTTP: a status, and `{"code": status, "message": cause}`."""
+
+import logging
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+import dsec
+from dsec_gateway.bodies import reply
+
+log = logging.getLogger(__name__)
+
+_STATUS: dict[type[Exception], int] = {
+    dsec.InvalidRequest: 400,
+    dsec.PermissionDenied: 403,
+    dsec.NotFound: 404,
+    dsec.KeyInUse: 409,
+    dsec.Superseded: 409,
+    dsec.QuotaExceeded: 429,
+    dsec.InfrastructureError: 503,
+    web.RequestPayloadError: 400,
+    HttpProcessingError: 400,
+    ConnectionError: 400,
+}
+
+
+class Refusal(Exception):
+    """An answer that no error of the SDK stands for."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def explain(error: Exception) -> tuple[int, str]:
+    if isinstance(error, Refusal):
+        return error.status, str(error)
+    if isinstance(error, web.HTTPException):
+        return error.status, error.text or error.reason
+    for kind in type(error).__mro__:
+        if kind in _STATUS:
+            return _STATUS[kind], str(error)
+    log.error("a request failed", exc_info=error)
+    return 500, "the gateway failed; its log has the cause"
+
+
+@web.middleware
+async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Exception as error:
+        if isinstance(error, web.HTTPException) and error.status < 400:
+            raise
+        status, message = explain(error)
+        if request.writer.output_size > len(b"HTTP/1.1 100 Continue\r\n\r\n"):
+            if request.transport:  # the answer has begun, and must not pass for a whole one
+                request.transport.abort()
+        elif request.match_info.http_exception:
+            message = f"dsec's gateway has no {request.method} {request.path[:200]}"
+        return reply({"code": status, "message": message}, status)

@@ -1,0 +1,41 @@
+"""The HTTP server and its routes."""
+
+import asyncio
+import gc
+import importlib
+import importlib.util
+import logging
+import socket
+
+import uvloop
+from aiohttp import web
+
+from dsec_gateway import bodies, callers, errors
+from dsec_gateway.settings import Settings
+
+PARTS = ("dashboard",)
+"""Modules that each have a `routes` table."""
+
+
+def application(settings: Settings) -> web.Application:
+    app = web.Application(middlewares=[errors.answer, callers.release], client_max_size=bodies.MAX_JSON)
+    app[callers.CALLERS] = callers.Callers(settings.bus)
+    for part in PARTS:
+        if importlib.util.find_spec(name := f"dsec_gateway.{part}"):
+            app.add_routes(importlib.import_module(name).routes)
+    return app
+
+
+async def _serve(listener: socket.socket) -> None:
+    app = application(Settings())
+    # No access log: a URL may hold a token. A handler is cancelled when its caller leaves.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    await web.SockSite(runner, listener, backlog=4096).start()
+    gc.freeze()
+    await asyncio.gather(app[callers.CALLERS].tidy())
+
+
+def run(listener: socket.socket) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    uvloop.run(_serve(listener))

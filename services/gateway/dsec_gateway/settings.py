@@ -1,0 +1,10 @@
+"""The operator's settings. The gateway has no credential of its own."""
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="DSEC_GATEWAY_")
+
+    bus: str = Field(validation_alias="DSEC_URL")
