@@ -9,6 +9,28 @@ SYSTEM = "_system"
 """The project of what belongs to the platform. No user's project can have this name."""
 
 NO_NODE = "_"
+_RUN = "--run"
+
+PROJECT_EVENTS = f"dsec.{SYSTEM}.projects.event"
+
+
+def scope(project: str, role: str) -> str:
+    """What stands for the project in the subjects of a token with this role.
+
+    A project's run tokens have a scope of their own. Services keep scopes apart as they do projects, so
+    nothing that a builder did is in a runner's reach. Only quotas, nodes and images go by `owner`.
+    """
+    return project + _RUN if role == "run" else project
+
+
+def owner(scope: str) -> str:
+    """The project that a scope belongs to."""
+    return scope.removesuffix(_RUN)
+
+
+def held(service: str) -> str:
+    """Asks "lifecycle" or "imagefs" what every project holds."""
+    return f"dsec.{SYSTEM}.held.{service}"
 
 
 def create(project: str) -> str:

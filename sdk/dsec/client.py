@@ -3,7 +3,7 @@
 import builtins
 import functools
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 from dsec.blocking import Blocking, Forwarded, blocking, blocking_as, iterating, wait
 from dsec.calls import AsyncCalls, Calls
@@ -51,6 +51,8 @@ class CreateOptions(TypedDict, total=False):
     replay: bool
     timeout: float
     """How long the request may queue."""
+    over_quota: Literal["queue", "raise"]
+    """Past the project's quota, wait for room (the default), or raise `QuotaExceeded` at once."""
     on_wait: Callable[[str], object] | None
     """Told, every few seconds, what the request is waiting for."""
 

@@ -17,6 +17,8 @@ class Settings(BaseSettings):
     service_password: str
     store: str
     """The layer store: a directory or a URL."""
+    replicas: int = 1
+    """How many of the bus's servers keep each stream."""
     node: str = "n0"
     node_labels: dict[str, str] = {}
     cgroups: dict[str, Path] = {}
