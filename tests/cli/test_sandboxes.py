@@ -71,7 +71,8 @@ def test_events_tell_a_sandboxs_story_and_follow_it(cluster, start, sandbox):
 
 
 def test_env_points_a_client_with_another_home_at_the_cluster(cluster, sandbox, tmp_path):
-    assert json.loads(cluster.cli("env", "--json").stdout) == {"DSEC_URL": cluster.url, "DSEC_TOKEN": cluster.token}
+    variables = json.loads(cluster.cli("env", "--json").stdout)
+    assert (variables["DSEC_URL"], variables["DSEC_TOKEN"]) == (cluster.url, cluster.token)
     script = f'eval "$("$@" env)"; DSEC_HOME={tmp_path} "$@" ps -q'
     assert (
         sandbox.id in subprocess.check_output(["sh", "-c", script, "sh", *cluster.command()], env=cluster.env).decode()

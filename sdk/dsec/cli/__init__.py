@@ -74,6 +74,7 @@ def _interrupt(number: int, _frame: object) -> None:
 
 
 def main() -> None:
+    sys.modules["aiohttp"] = None  # type: ignore[assignment]  # nats-py would load it, for WebSockets
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)

@@ -107,7 +107,7 @@ def blank(template: int, first_id: int, hostname: str) -> tuple[int, int]:
 
 def _furnish(first_id: int, hostname: str) -> None:
     """Make /dev, and a layer of the few files that the platform gives every image."""
-    linux.mount("tmpfs", "/stage", "tmpfs", MS_NOSUID, "mode=755,size=1m,nr_inodes=1024")
+    linux.mount("tmpfs", "/stage", "tmpfs", MS_NOSUID, "mode=755")
     os.chdir("/stage")
     for name in ("root", "dev", "dev/pts", "dev/shm", "top", "top/etc", "top/dev", "top/proc", "top/sys"):
         os.mkdir(name)
@@ -212,7 +212,11 @@ def mount_root(
         write_file("online", f"0-{cpus - 1}\n")
         _bind_read_only("online", "/sys/devices/system/cpu/online")
     linux.mount("/sys", "root/sys", flags=MS_MOVE)
-    linux.mount("shm", "root/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, f"mode=1777,size={memory}")
+    # /dev/shm is a part of the stage's tmpfs: each file system costs a little in every memory cgroup on the host.
+    linux.mount("", ".", flags=MS_REMOUNT | MS_NOSUID, options=f"size={memory}")
+    os.chmod("dev/shm", 0o1777)
+    linux.mount("dev/shm", "root/dev/shm", flags=MS_BIND)
+    linux.mount("", "root/dev/shm", flags=MS_BIND | MS_REMOUNT | MS_NOSUID | MS_NODEV)
     os.chdir("root")
     linux.mount(".", "/", flags=MS_MOVE)
     os.chroot(".")
