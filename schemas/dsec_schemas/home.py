@@ -14,6 +14,7 @@ class Access(Message):
 
     url: str
     token: str
+    ca: str | None = None
 
     @property
     def project(self) -> str:

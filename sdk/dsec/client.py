@@ -58,10 +58,10 @@ class CreateOptions(TypedDict, total=False):
 
 
 class AsyncClient(AsyncCalls):
-    """Uses `url` and `token`, else `DSEC_URL` and `DSEC_TOKEN`, else the cluster in `DSEC_HOME`."""
+    """Uses its arguments, else `DSEC_URL`, `DSEC_TOKEN` and `DSEC_CA`, else the cluster in `DSEC_HOME`."""
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        super().__init__(Connection(url, token))
+    def __init__(self, url: str | None = None, token: str | None = None, *, ca: str | None = None) -> None:
+        super().__init__(Connection(url, token, ca))
         self.images = AsyncImages(self._connection, self.create)
         self.rollouts = AsyncRollouts(self._connection, self.create)
 
@@ -186,8 +186,8 @@ class AsyncClient(AsyncCalls):
 class Client(Blocking[AsyncClient], Calls):
     __doc__ = AsyncClient.__doc__
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        super().__init__(AsyncClient(url, token))
+    def __init__(self, url: str | None = None, token: str | None = None, *, ca: str | None = None) -> None:
+        super().__init__(AsyncClient(url, token, ca=ca))
         wait(self.aio.__aenter__())
 
     images = Forwarded[Images]()

@@ -13,7 +13,7 @@ import nats.errors
 import tenacity
 from nats.aio.client import Client
 
-from dsec_schemas import subjects, wire
+from dsec_schemas import dialing, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, PermissionDenied
 from dsec_schemas.fields import new_id
 from dsec_schemas.home import ACCESS_FILE, Access, home
@@ -34,12 +34,13 @@ def abandon(task: asyncio.Future[Any]) -> None:
         task.exception()
 
 
-def find_access(url: str | None = None, token: str | None = None) -> Access:
+def find_access(url: str | None = None, token: str | None = None, ca: str | None = None) -> Access:
     url, token = url or os.environ.get("DSEC_URL"), token or os.environ.get("DSEC_TOKEN")
+    ca = ca or os.environ.get("DSEC_CA")
     if url:
         if not token:
             raise InvalidRequest(f"connecting to {url} needs a token: set DSEC_TOKEN (`dsec env` prints it)")
-        return Access(url=url, token=token.strip())
+        return Access(url=url, token=token.strip(), ca=ca)
     path = home() / ACCESS_FILE
     try:
         local = wire.decode(Access, path.read_bytes())
@@ -49,7 +50,7 @@ def find_access(url: str | None = None, token: str | None = None) -> Access:
         raise InfrastructureError(
             f"no cluster is running in {home()}; start one with `dsec up`, or set DSEC_URL and DSEC_TOKEN"
         ) from None
-    return Access(url=local.url, token=(token or local.token).strip())
+    return Access(url=local.url, token=(token or local.token).strip(), ca=local.ca or ca)
 
 
 class Link:
@@ -75,7 +76,8 @@ class Link:
 
         try:
             await self._nats.connect(
-                access.url,
+                dialing.servers(access.url),
+                tls=dialing.tls(access.url, access.ca),
                 user=self._user,
                 password=self._password,
                 allow_reconnect=False,  # so that a wrong address fails at once
@@ -85,13 +87,17 @@ class Link:
                 max_reconnect_attempts=1,
                 pending_size=4 * BYTES_IN_FLIGHT,
                 connect_timeout=10,
+                ping_interval=2,
+                max_outstanding_pings=2,
             )
         except (TimeoutError, nats.errors.Error, OSError, ValueError) as error:
             if "authorization" in str(error).lower():
                 raise PermissionDenied(f"the cluster at {access.url} does not accept this token") from None
             cause = self._last_error or error
             raise InfrastructureError(f"no cluster answers at {access.url} ({cause}); is `dsec up` running?") from None
-        self._nats.options.update(allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=0.1)
+        self._nats.options.update(
+            allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=0.1, connect_timeout=2
+        )
 
     async def _resend_all(self) -> None:
         self._inbox.give_up_all()
@@ -114,8 +120,8 @@ class Connection:
     login: tuple[str, str] | None = None
     """A service's user and password, which it uses in place of a token."""
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._access = find_access(url, token)
+    def __init__(self, url: str | None = None, token: str | None = None, ca: str | None = None) -> None:
+        self._access = find_access(url, token, ca)
         self.project = self._access.project
         self._links: dict[asyncio.AbstractEventLoop, Link] = {}
         self._sequence = itertools.count(1)

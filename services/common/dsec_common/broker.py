@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 
 from dsec_common import bus, consumer
 from dsec_common.settings import SERVICE_USER, Settings
+from dsec_schemas import dialing
 
 
 async def _undecoded(message: StreamMessage[Msg]) -> Any:
@@ -44,6 +45,14 @@ class Broker:
 
 
 async def connect(settings: Settings) -> Broker:
-    security = SASLPlaintext(SERVICE_USER, settings.service_password, use_ssl=False)
-    broker = NatsBroker(**bus.options(settings), security=security, decoder=_undecoded, apply_types=False, logger=None)
-    return Broker(broker, await broker.connect())
+    tls = dialing.tls(settings.url, settings.ca)
+    broker = NatsBroker(
+        **bus.options(settings),
+        security=SASLPlaintext(SERVICE_USER, settings.service_password, ssl_context=tls, use_ssl=bool(tls)),
+        reconnected_cb=bus.giving_up(lambda: client),
+        decoder=_undecoded,
+        apply_types=False,
+        logger=None,
+    )
+    client: Client = await broker.connect()
+    return Broker(broker, client)

@@ -5,14 +5,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-import nats
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from dsec_common.service import background
 from dsec_common.settings import SERVICE_USER, Settings
-from dsec_schemas import subjects, wire
+from dsec_schemas import dialing, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
 
@@ -31,16 +30,37 @@ async def _log_error(error: Exception) -> None:
 def options(settings: Settings) -> dict[str, Any]:
     """Connection options, for nats-py and for FastStream alike."""
     return {
-        "servers": [settings.url],
+        "servers": dialing.servers(settings.url),
         "inbox_prefix": subjects.inbox(subjects.SYSTEM),
         "max_reconnect_attempts": -1,
         "reconnect_time_wait": 0.1,
+        "ping_interval": min(2, settings.node_timeout / 12),
+        "max_outstanding_pings": 2,
+        "connect_timeout": 2,
         "error_cb": _log_error,
     }
 
 
 async def connect(settings: Settings) -> Client:
-    return await nats.connect(user=SERVICE_USER, password=settings.service_password, **options(settings))
+    client, tls = Client(), dialing.tls(settings.url, settings.ca)
+    await client.connect(
+        user=SERVICE_USER,
+        password=settings.service_password,
+        tls=tls,
+        reconnected_cb=giving_up(lambda: client),
+        **options(settings),
+    )
+    return client
+
+
+def giving_up(client: Callable[[], Client]) -> Callable[[], Awaitable[None]]:
+    """A callback for a reconnection: no request then waits for an answer that went to the old connection."""
+
+    async def give_up() -> None:
+        if inbox := _inboxes.get(client()):
+            inbox.give_up_all()
+
+    return give_up
 
 
 async def send(bus: Client, subject: str, payload: bytes, timeout: float) -> bytes:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.js import api, errors
+from nats.js import api
 
+from dsec_common.declaring import declare
 from dsec_common.event_log import store
 from dsec_common.service import background
 from dsec_common.settings import Settings
@@ -39,12 +40,7 @@ class Projects:
         """Returns with the table up to date, and keeps it so."""
         self._announcements = await self._bus.subscribe(_CHANGED, cb=self._announced)
         self._seen = 0
-        try:
-            await self._js.stream_info(STREAM)
-        except errors.NotFoundError:
-            config = api.StreamConfig(name=STREAM, subjects=[subjects.PROJECT_EVENTS], num_replicas=settings.replicas)
-            with contextlib.suppress(errors.APIError):  # another service was first
-                await self._js.add_stream(config)
+        await declare(self._bus, settings, api.StreamConfig(name=STREAM, subjects=[subjects.PROJECT_EVENTS]))
         await self.catch_up()
         background(self._poll(), vital=True)
 

@@ -14,11 +14,16 @@ class Settings(BaseSettings):
 
     home: Path
     url: str
-    service_password: str
+    """One server of the bus, or several with commas between."""
+    ca: str | None = None
+    """What signed the certificates of `tls://` servers: PEM text, or the path of a PEM file."""
+    service_password: str = ""
     store: str
     """The layer store: a directory or a URL."""
-    replicas: int = 1
+    stream_replicas: int = 1
     """How many of the bus's servers keep each stream."""
+    replica: int = 0
+    """Which of this host's processes of the service this is."""
     node: str = "n0"
     node_labels: dict[str, str] = {}
     cgroups: dict[str, Path] = {}

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from dsec_common import bus as buses, service
 from dsec_common.settings import Settings
+from dsec_common.stores import open_store
 from dsec_imagefs import events, janitor
 from dsec_imagefs.api import Api
 from dsec_imagefs.cache import Cache
@@ -23,7 +24,6 @@ from dsec_imagefs.readahead import ReadAhead
 from dsec_imagefs.remote import Remote
 from dsec_imagefs.resolver import Resolver
 from dsec_imagefs.settings import ImageSettings
-from dsec_imagefs.stores import open_store
 from dsec_schemas.errors import Error
 from dsec_schemas.subjects import SYSTEM
 
@@ -40,7 +40,7 @@ async def imagefs(_: Settings) -> AsyncIterator[None]:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
     bus = await buses.connect(settings)
     log = Log(bus)
-    await log.open()
+    await log.open(settings)
     await log.append(SYSTEM, events.Joined(node=settings.node))
 
     cache = Cache(settings.cache_dir, settings.cache_size)

@@ -6,7 +6,6 @@ that it is up to date.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -14,9 +13,11 @@ import nats
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
-from nats.js import api, errors
+from nats.js import api
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from dsec_common.declaring import declare
+from dsec_common.settings import Settings
 from dsec_imagefs import events
 from dsec_imagefs.catalog import Catalog
 from dsec_schemas import subjects, wire
@@ -43,14 +44,9 @@ class Log:
         self._seen = (-1, -1)
         self.catalog = Catalog()
 
-    async def open(self) -> None:
-        try:
-            info = await self._js.stream_info(STREAM)
-        except errors.NotFoundError:
-            config = api.StreamConfig(name=STREAM, description=new_id(), subjects=["dsec.*.catalog.*"])
-            with contextlib.suppress(errors.APIError):  # another node was first
-                await self._js.add_stream(config)
-            info = await self._js.stream_info(STREAM)
+    async def open(self, settings: Settings) -> None:
+        config = api.StreamConfig(name=STREAM, description=new_id(), subjects=["dsec.*.catalog.*"])
+        info = await declare(self._bus, settings, config)
         self.folder = str(info.config.description)
         self._announcements = await self._bus.subscribe(_CHANGED, cb=self._announced)
         await self.current()

@@ -14,7 +14,7 @@ from dsec_schemas import subjects
 async def serve(settings: Settings) -> AsyncIterator[None]:
     nats = await bus.connect(settings)
     records = Records(nats)
-    await records.declare()
+    await records.declare(settings)
     api = Api(settings, records)
     await api.recover()
     await bus.serve(nats, subjects.rollouts("*", "*"), api.handle)

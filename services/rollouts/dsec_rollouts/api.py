@@ -46,7 +46,7 @@ class Api:
     def _connection(self, project: str) -> Connection:
         """It names only this project's subjects, so a rollout reaches no other project's sandbox."""
         if project not in self._connections:
-            connection = self._connections[project] = Connection(self._settings.url, f"{project}.")
+            connection = self._connections[project] = Connection(self._settings.url, f"{project}.", self._settings.ca)
             connection.login = SERVICE_USER, self._settings.service_password
         return self._connections[project]
 

@@ -10,7 +10,9 @@ from nats.aio.client import Client
 from nats.js.api import RawStreamMsg, StreamConfig
 from nats.js.errors import NotFoundError
 
+from dsec_common.declaring import declare
 from dsec_common.event_log import store
+from dsec_common.settings import Settings
 from dsec_schemas import subjects, wire
 from dsec_schemas.rollouts import Rollout, Trainer
 from dsec_schemas.trajectories import RETENTION
@@ -26,11 +28,12 @@ class Records:
     def __init__(self, bus: Client) -> None:
         self._bus, self._stream = bus, bus.jetstream(timeout=2)
 
-    async def declare(self) -> None:
+    async def declare(self, settings: Settings) -> None:
         everything = [subjects.hosted("*", "*", "*")]
-        await self._stream.add_stream(
-            StreamConfig(name=STREAM, subjects=everything, max_msgs_per_subject=1, max_age=RETENTION, allow_direct=True)
+        config = StreamConfig(
+            name=STREAM, subjects=everything, max_msgs_per_subject=1, max_age=RETENTION, allow_direct=True
         )
+        await declare(self._bus, settings, config)
 
     async def open_rollouts(self) -> AsyncIterator[tuple[str, Rollout]]:
         """Those that are not acknowledged, each with its project."""

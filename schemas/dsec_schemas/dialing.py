@@ -1,0 +1,30 @@
+"""How the SDK and the services reach the bus: its servers, and whom to trust."""
+
+import functools
+import ssl
+from pathlib import Path
+
+from dsec_schemas.errors import InvalidRequest
+
+
+def servers(url: str) -> list[str]:
+    """`DSEC_URL` lists one server, or several with commas between."""
+    return [server for part in url.split(",") if (server := part.strip())]
+
+
+def tls(url: str, ca: str | None) -> ssl.SSLContext | None:
+    """None unless a server is `tls://`. `ca` is PEM text or the path of a PEM file; without it the system decides."""
+    return _context(ca or None) if any(server.lower().startswith("tls://") for server in servers(url)) else None
+
+
+@functools.lru_cache(8)
+def _context(ca: str | None) -> ssl.SSLContext:
+    if ca is None:
+        return ssl.create_default_context()
+    try:
+        text = ca if "-----BEGIN" in ca else Path(ca).expanduser().read_text("utf-8-sig")
+        if "-----BEGIN" not in text:
+            raise ValueError("it holds no certificate")
+        return ssl.create_default_context(cadata=text.encode("ascii", "ignore").decode())
+    except (OSError, ValueError) as error:
+        raise InvalidRequest(f"DSEC_CA must be a PEM certificate, or the path of one: {error}") from None
