@@ -1,16 +1,18 @@
-"""Running a service process: logs, the event loop, readiness and a clean end."""
+"""Running a service process: logs, metrics, the event loop, readiness and a clean end."""
 
 import asyncio
 import gc
 import logging
 import os
 import signal
+import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 import uvloop
 
+from dsec_common import logs, metrics, monitor
 from dsec_common.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -18,25 +20,36 @@ T = TypeVar("T")
 _tasks: set[asyncio.Task[Any]] = set()
 
 
+def _name() -> str:
+    """`dsec_lifecycle.__main__` is lifecycle, and `dsec_nodeagent.keeper.__main__` is keeper."""
+    spec = sys.modules["__main__"].__spec__
+    return spec.name.removesuffix(".__main__").rpartition(".")[2].removeprefix("dsec_") if spec else "service"
+
+
 def run(service: Callable[[Settings], AbstractAsyncContextManager[object]]) -> None:
     """Enter `service`, report ready, and leave it on SIGTERM.
 
-    Ready is one byte on the descriptor `DSEC_READY_FD`, for whoever started the process.
+    Metrics and health are served at `DSEC_METRICS`, if that is set. Ready is their URL, or else "1", written to the
+    descriptor `DSEC_READY_FD` for whoever started the process. A child inherits neither variable.
     """
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    ready = os.environ.pop("DSEC_READY_FD", None)
+    logs.setup(_name())
+    ready, address = os.environ.pop("DSEC_READY_FD", None), os.environ.pop("DSEC_METRICS", None)
     if ready:
         os.set_inheritable(int(ready), False)
 
     async def main() -> None:
-        stop = asyncio.Event()
+        stop, started = asyncio.Event(), False
+        metrics.checks["serving"] = lambda: started and not stop.is_set()
+        url = await monitor.listen(address) if address else None
         async with service(Settings()):
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
             gc.freeze()  # start-up's objects live for ever: keep them out of every later collection
+            started = True
+            log.info("ready", extra={"metrics": url} if url else None)
             if ready:
-                with open(int(ready), "wb") as pipe:
-                    pipe.write(b"1")
+                with open(int(ready), "w") as pipe:
+                    pipe.write(url or "1")
             await stop.wait()
         logging.shutdown()
         os._exit(0)  # every service survives a kill, so there is nothing to gain by unwinding its tasks
