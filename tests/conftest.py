@@ -15,15 +15,19 @@ import tempfile
 import time
 from pathlib import Path
 
+import nats
 import pytest
 
 import dsec
+from dsec_cluster import credentials
+from dsec_common.authority import Authority
+from dsec_schemas import dialing, subjects
+from dsec_schemas.rights import Holder
 
 KEPT_LOGS = []
 
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a background job; every program would inherit that
     signal.signal(signal.SIGINT, signal.default_int_handler)
-IMAGE_DATA = ("store", "nats/jetstream/$G/streams/dsec-images")
 
 
 class Cluster:
@@ -61,9 +65,17 @@ class Cluster:
         finally:
             self.cli("down", check=True)
 
-    def client(self):
+    def client(self, token=None):
         """A new client, which is closed when the cluster stops."""
-        return self._clients.enter_context(dsec.Client(url=self.url, token=self.token))
+        ca = json.loads((self.home / "access.json").read_text())["ca"]
+        return self._clients.enter_context(dsec.Client(url=self.url, token=token or self.token, ca=ca))
+
+    async def bus(self, token=None, **options):
+        """A plain NATS connection, with a token's rights or else a service's."""
+        holder = token and Holder.of(token)
+        inbox = subjects.inbox(holder.scopes[0], holder.id) if holder else subjects.inbox(subjects.SYSTEM)
+        login = dialing.login(token or Authority(self.home).service())
+        return await nats.connect(dialing.servers(self.url), inbox_prefix=inbox, **login, **options)
 
     def status(self):
         return json.loads(self.cli("status", "--json").stdout)
@@ -141,6 +153,13 @@ def seed(request):
         yield stopped.home
 
 
+def copy_images(seed, home):
+    """Into a home that gets keys of its own."""
+    credentials.make_secret(home)
+    shutil.copytree(seed / "store", home / "store")
+    shutil.copytree(*(one / f"nats/jetstream/{credentials.account(one)}/streams/dsec-images" for one in (seed, home)))
+
+
 @pytest.fixture
 def new_cluster(request):
     """Like `start_cluster`, but with an empty home, and the test starts it."""
@@ -158,8 +177,7 @@ def start_cluster(request, new_cluster):
     def start(*up_args, seeded=True, **options):
         started = new_cluster(*up_args, **options)
         if seeded and "--store" not in up_args and "DSEC_STORE" not in started.env:
-            for part in IMAGE_DATA:
-                shutil.copytree(request.getfixturevalue("seed") / part, started.home / part)
+            copy_images(request.getfixturevalue("seed"), started.home)
         started.up()
         return started
 

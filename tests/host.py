@@ -46,8 +46,3 @@ def kill(cluster, word, number=signal.SIGKILL):
         if pid in still:
             signal.pidfd_send_signal(pidfd, number)
         os.close(pidfd)
-
-
-def service_password(cluster):
-    environment = Path(f"/proc/{cluster.service('lifecycle')['pid']}/environ").read_text()
-    return dict(item.split("=", 1) for item in environment.split("\0") if item)["DSEC_SERVICE_PASSWORD"]

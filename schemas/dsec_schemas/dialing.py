@@ -1,8 +1,9 @@
-"""How the SDK and the services reach the bus: its servers, and whom to trust."""
+"""How the SDK and the services reach the bus: its servers, whom to trust, and the login."""
 
 import functools
 import ssl
 from pathlib import Path
+from typing import Any
 
 from dsec_schemas.errors import InvalidRequest
 
@@ -28,3 +29,8 @@ def _context(ca: str | None) -> ssl.SSLContext:
         return ssl.create_default_context(cadata=text.encode("ascii", "ignore").decode())
     except (OSError, ValueError) as error:
         raise InvalidRequest(f"DSEC_CA must be a PEM certificate, or the path of one: {error}") from None
+
+
+def login(jwt: str) -> dict[str, Any]:
+    """nats-py's options for a bearer's JWT, which needs no signature."""
+    return {"user_jwt_cb": jwt.encode, "signature_cb": lambda _: b""}

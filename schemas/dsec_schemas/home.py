@@ -10,16 +10,11 @@ ACCESS_FILE = "access.json"
 
 
 class Access(Message):
-    """A client's address and credential. The token is `<project>.<secret>`."""
+    """A client's address and credential."""
 
     url: str
     token: str
     ca: str | None = None
-
-    @property
-    def project(self) -> str:
-        """Also the NATS user name; the whole token is the password."""
-        return self.token.partition(".")[0]
 
 
 def home() -> Path:

@@ -11,7 +11,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from dsec_schemas import subjects
-from dsec_schemas.errors import InfrastructureError
+from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.fields import new_id
 
 
@@ -20,17 +20,18 @@ class Unanswered(InfrastructureError):
 
 
 class Inbox:
-    def __init__(self, client: Client, project: str) -> None:
+    def __init__(self, client: Client, project: str, token_id: str = "") -> None:
         self._client, self._loop = client, asyncio.get_running_loop()
-        self._prefix = f"{subjects.inbox(project)}.{new_id()}."
+        self._prefix = f"{subjects.inbox(project, token_id)}.{new_id()}."
         self._numbers = itertools.count()
-        self._waiting: dict[str, asyncio.Future[bytes]] = {}
+        self._waiting: dict[str, tuple[str, asyncio.Future[bytes]]] = {}
+        """By reply subject, each request's own subject and its reply."""
         self._subscribed = False
 
     async def request(self, subject: str, payload: bytes, timeout: float) -> bytes:
         inbox = f"{self._prefix}{next(self._numbers)}"
         reply: asyncio.Future[bytes] = self._loop.create_future()
-        self._waiting[inbox] = reply
+        self._waiting[inbox] = subject, reply
         timer = self._loop.call_later(timeout, self._give_up, inbox, "no answer came")
         try:
             if not self._client.is_connected:
@@ -46,16 +47,26 @@ class Inbox:
             timer.cancel()
             del self._waiting[inbox]
 
+    def _open(self, inbox: str) -> asyncio.Future[bytes] | None:
+        waiting = self._waiting.get(inbox)
+        return waiting[1] if waiting and not waiting[1].done() else None
+
     async def _receive(self, message: Msg) -> None:
         if message.headers and not message.data:
             self._give_up(message.subject, "nothing listens")
-        elif (reply := self._waiting.get(message.subject)) and not reply.done():
+        elif reply := self._open(message.subject):
             reply.set_result(message.data)
 
     def _give_up(self, inbox: str, cause: str) -> None:
-        if (reply := self._waiting.get(inbox)) and not reply.done():
+        if reply := self._open(inbox):
             reply.set_exception(Unanswered(cause))
 
     def give_up_all(self) -> None:
         for inbox in self._waiting:
             self._give_up(inbox, "the connection was lost")
+
+    def fail(self, subject: str, error: Error) -> None:
+        """End the requests to this subject. nats-py reports a refused one in lower case."""
+        for inbox, (asked, _) in self._waiting.items():
+            if asked.lower() == subject.lower() and (reply := self._open(inbox)):
+                reply.set_exception(error)

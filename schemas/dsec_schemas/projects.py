@@ -5,6 +5,7 @@ delegated can pass the share that it came from. The fold judges each event again
 stands, so any number of writers need no lock.
 """
 
+import copy
 import functools
 import time
 from collections.abc import Mapping
@@ -84,6 +85,8 @@ class Token(Model):
     role: Role
     name: str = ""
     created_at: float = 0
+    created_by: str | None = None
+    """The id of the token that asked for it."""
     expires_at: float | None = None
 
     def valid(self, now: float) -> bool:
@@ -163,6 +166,8 @@ class Table:
         self.projects = {ROOT: Project(name=ROOT)}
         self.removed: set[str] = set()
         self.tokens = {FIRST_TOKEN: Token(id=FIRST_TOKEN, project=ROOT, role="admin", name="made by dsec up")}
+        self.tokens_changed = 0
+        """The sequence number of the last event that may have changed `tokens`."""
         self.reserved: dict[str, str] = {}
         """By node, the project that it is kept for."""
         self.outcomes: dict[str, Problem | None] = {}
@@ -214,10 +219,18 @@ class Table:
         try:
             self._apply(event)
             self.outcomes[event.id] = None
+            if isinstance(event, TokenIssued | TokenRevoked | ProjectRemoved):
+                self.tokens_changed = sequence
         except Error as error:
             self.outcomes[event.id] = Problem.of(error)
         if len(self.outcomes) > _REMEMBERED:
             del self.outcomes[next(iter(self.outcomes))]
+
+    def rehearse(self, event: AnyEvent) -> None:
+        """Raises what the event would come to now, and changes nothing."""
+        trial = Table()
+        vars(trial).update({name: copy.copy(value) for name, value in vars(self).items()})
+        trial._apply(event)
 
     def admin(self, token_id: str, now: float) -> Token:
         token = self.tokens.get(token_id)
@@ -268,7 +281,8 @@ class Table:
             if project.name == caller.project:
                 raise PermissionDenied(f"the quota of {project.name!r} is set by an admin of a project above it")
             self._check_share(project.parent, Quota().model_copy(update=changes))
-        project.quota = project.quota.model_copy(update=changes)
+        quota = project.quota.model_copy(update=changes)
+        self.projects[project.name] = project.model_copy(update={"quota": quota})
 
     def _check_share(self, parent: str, quota: Quota) -> None:
         for resource in RESOURCES:
@@ -309,11 +323,18 @@ class Table:
 
     def _issue(self, caller: Token, event: TokenIssued) -> None:
         self.within(caller, event.project)
-        self.tokens = {key: token for key, token in self.tokens.items() if token.valid(event.at)}
-        self._check_count("tokens", MAX_TOKENS, event.project, [token.project for token in self.tokens.values()])
+        valid = {key: token for key, token in self.tokens.items() if token.valid(event.at)}
+        self._check_count("tokens", MAX_TOKENS, event.project, [token.project for token in valid.values()])
+        self.tokens = valid
         ends = min((end for end in (event.expires_at, caller.expires_at) if end is not None), default=None)
         self.tokens[event.id] = Token(
-            id=event.id, project=event.project, role=event.role, name=event.name, created_at=event.at, expires_at=ends
+            id=event.id,
+            project=event.project,
+            role=event.role,
+            name=event.name,
+            created_at=event.at,
+            created_by=caller.id,
+            expires_at=ends,
         )
 
     def _revoke(self, caller: Token, event: TokenRevoked) -> None:

@@ -1,7 +1,7 @@
-"""Every subject is `dsec.<project>.<role>...`.
+"""Every subject is `dsec.<project>...`, where the project is given by its `scope`.
 
-NATS does not tell a subscriber who published, so the server limits each credential to its project and
-roles, and a service trusts the subject, never the payload. Pass "*" for a part to subscribe to all of it.
+NATS does not tell a subscriber who published, so the server limits each credential to its subjects (see
+`rights`), and a service trusts the subject, never the payload. Pass "*" for a part to subscribe to all of it.
 """
 
 DEFAULT_PROJECT = "default"
@@ -33,9 +33,14 @@ def held(service: str) -> str:
     return f"dsec.{SYSTEM}.held.{service}"
 
 
-def create(project: str) -> str:
-    """Durable create requests."""
-    return f"dsec.{project}.create"
+def create(project: str, receipt: str = "") -> str:
+    """Durable create requests. Once one with a `receipt` is stored, the server says so on `inbox(project, receipt)`."""
+    return f"dsec.{project}.create.{receipt}" if receipt else f"dsec.{project}.create"
+
+
+def projects(project: str, token_id: str, verb: str) -> str:
+    """Requests about projects and tokens. Only that token may publish here, so the subject proves who asks."""
+    return f"dsec.{project}.projects.{token_id}.{verb}"
 
 
 def lifecycle(project: str, verb: str) -> str:
@@ -65,9 +70,9 @@ def hosted(project: str, kind: str, name: str) -> str:
     return f"dsec.{project}.hosted.{kind}.{name}"
 
 
-def inbox(project: str) -> str:
-    """The prefix of the reply subjects of a project's clients."""
-    return f"dsec.{project}.inbox"
+def inbox(project: str, token_id: str = "") -> str:
+    """The prefix of reply subjects. Each token has its own part, where no other may listen."""
+    return f"dsec.{project}.inbox.{token_id}" if token_id else f"dsec.{project}.inbox"
 
 
 def event(project: str, shard: int | str, writer: str, node: str, kind: str) -> str:
@@ -103,21 +108,6 @@ def keeper(node: str, keeper_id: int | str, verb: str) -> str:
 
 def project_of(subject: str) -> str:
     return subject.split(".", 2)[1]
-
-
-def client_rights(project: str) -> dict[str, list[str]]:
-    """Where a project's credential may publish and subscribe."""
-    return {
-        "publish": [
-            create(project),
-            lifecycle(project, "*"),
-            rollouts(project, "*"),
-            images(project, ">"),
-            calls(project, ">"),
-            sandbox(project, "*", "*"),
-        ],
-        "subscribe": [f"{inbox(project)}.>"],
-    }
 
 
 def may_reply(subject: str, reply: str) -> bool:

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from dsec.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
     from dsec.trajectory import Step as Step
     from dsec_schemas.images import ImageInfo as ImageInfo
+    from dsec_schemas.project_requests import NewToken as NewToken, ProjectInfo as ProjectInfo
+    from dsec_schemas.projects import Quota as Quota, Token as Token
     from dsec_schemas.sandboxes import Info as Info
 
 _LAZY = {
@@ -60,6 +62,8 @@ _LAZY = {
     "dsec.rollouts.trainer": "Trainer AsyncTrainer ModelError",
     "dsec.sandbox": "Sandbox AsyncSandbox",
     "dsec_schemas.images": "ImageInfo",
+    "dsec_schemas.project_requests": "NewToken ProjectInfo",
+    "dsec_schemas.projects": "Quota Token",
     "dsec_schemas.sandboxes": "Info",
 }
 """Imported on first use, so that `import dsec` and the CLI's help are instant."""

@@ -12,6 +12,7 @@ from dsec.connection import Connection
 from dsec.images import AsyncImages, Images
 from dsec.job import AsyncJob, Job
 from dsec.opening import opening
+from dsec.projects import AsyncProjects, AsyncTokens, Projects, Tokens
 from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.sandbox import AsyncSandbox, Sandbox, open_sandbox
 from dsec.submission import collect, submit
@@ -64,9 +65,12 @@ class AsyncClient(AsyncCalls):
         super().__init__(Connection(url, token, ca))
         self.images = AsyncImages(self._connection, self.create)
         self.rollouts = AsyncRollouts(self._connection, self.create)
+        self.projects, self.tokens = AsyncProjects(self._connection), AsyncTokens(self._connection)
+        self.project, self.role, _ = self._connection.holder
+        """What the token says, which is true once the client has connected."""
 
     def __repr__(self) -> str:
-        return f"AsyncClient(project={self._connection.project!r})"
+        return f"AsyncClient(project={self.project!r}, role={self.role!r})"
 
     @opening
     async def create(self, image: str = "python", **options: Unpack[CreateOptions]) -> AsyncSandbox:
@@ -192,6 +196,10 @@ class Client(Blocking[AsyncClient], Calls):
 
     images = Forwarded[Images]()
     rollouts = Forwarded[Rollouts]()
+    projects = Forwarded[Projects]()
+    tokens = Forwarded[Tokens]()
+    project = Forwarded[str]()
+    role = Forwarded[str]()
     create = blocking_as(Sandbox, AsyncClient.create)
     create_many = blocking_as(builtins.list[Sandbox], AsyncClient.create_many)
     create_each = iterating(Sandbox, AsyncClient.create_each)

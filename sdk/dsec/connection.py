@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
+import ssl
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -18,6 +20,7 @@ from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, Perm
 from dsec_schemas.fields import new_id
 from dsec_schemas.home import ACCESS_FILE, Access, home
 from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
+from dsec_schemas.rights import Holder
 
 M = TypeVar("M", bound=wire.Model)
 
@@ -56,48 +59,64 @@ def find_access(url: str | None = None, token: str | None = None, ca: str | None
 class Link:
     """One NATS connection, which belongs to one event loop."""
 
-    def __init__(self, access: Access, login: tuple[str, str] | None = None) -> None:
-        self._user, self._password = login or (access.project, access.token)
+    def __init__(self, access: Access, holder: Holder, scope: str) -> None:
         self.loop = asyncio.get_running_loop()
         self.name = new_id()
         self.tasks: set[asyncio.Task[Any]] = set()
         self.bulk = asyncio.Semaphore(BYTES_IN_FLIGHT // wire.CHUNK)
-        self._access = access
+        self._access, self._role = access, holder.role
         self._nats = Client()
-        self._inbox = Inbox(self._nats, access.project)
+        self._inbox = Inbox(self._nats, scope, holder.id)
         self._last_error: Exception | None = None
+        self._refused = False
+        self.ended = False
+        """A server has turned it away. A new link then asks every server, and learns whether the token is void."""
         self.opened = self.loop.create_task(self._open())
 
     async def _open(self) -> None:
-        access = self._access
-
-        async def note(error: Exception) -> None:
-            self._last_error = error
-
+        url, servers = self._access.url, dialing.servers(self._access.url)
         try:
             await self._nats.connect(
-                dialing.servers(access.url),
-                tls=dialing.tls(access.url, access.ca),
-                user=self._user,
-                password=self._password,
-                allow_reconnect=False,  # so that a wrong address fails at once
-                error_cb=note,
+                servers,
+                tls=dialing.tls(url, self._access.ca),
+                **dialing.login(self._access.token),
+                error_cb=self._note,
                 reconnected_cb=self._resend_all,
+                closed_cb=self._end,
                 reconnect_time_wait=0,
-                max_reconnect_attempts=1,
+                max_reconnect_attempts=1,  # so that a wrong address fails at once
                 pending_size=4 * BYTES_IN_FLIGHT,
-                connect_timeout=10,
+                connect_timeout=10 if len(servers) == 1 else 3,
                 ping_interval=2,
                 max_outstanding_pings=2,
             )
         except (TimeoutError, nats.errors.Error, OSError, ValueError) as error:
-            if "authorization" in str(error).lower():
-                raise PermissionDenied(f"the cluster at {access.url} does not accept this token") from None
             cause = self._last_error or error
-            raise InfrastructureError(f"no cluster answers at {access.url} ({cause}); is `dsec up` running?") from None
-        self._nats.options.update(
-            allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=0.1, connect_timeout=2
-        )
+            if self._refused:
+                why = "it has expired or been revoked, or is another cluster's"
+                raise PermissionDenied(f"the cluster at {url} does not accept this token: {why}") from None
+            if isinstance(cause, ssl.SSLError):
+                hint = "set DSEC_CA to the certificate of the cluster's authority"
+                raise InfrastructureError(f"cannot trust the server at {url} ({cause}); {hint}") from None
+            raise InfrastructureError(f"no cluster answers at {url} ({cause}); is `dsec up` running?") from None
+        self._nats.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.1, connect_timeout=2)
+
+    async def _note(self, error: Exception) -> None:
+        """nats-py tells of a server's refusals here alone."""
+        self._last_error, text = error, str(error).lower()
+        if subject := text.partition("permissions violation for publish to ")[2].strip('"'):
+            cause = f"a {self._role} token may not publish on {subject}"
+            hint = "; adding, tagging and removing images takes a build or admin token" * (".images." in subject)
+            self._inbox.fail(subject, PermissionDenied(cause + hint))
+        elif "authorization violation" in text:
+            self._refused = True
+            if self.opened.done() and not self.ended:
+                await self._end()
+                self.tasks.add(self.loop.create_task(self._nats.close()))
+
+    async def _end(self) -> None:
+        self.ended = True
+        await self._resend_all()
 
     async def _resend_all(self) -> None:
         self._inbox.give_up_all()
@@ -117,25 +136,33 @@ class Link:
 class Connection:
     """Connects on first use, and again in a forked process or another event loop."""
 
-    login: tuple[str, str] | None = None
-    """A service's user and password, which it uses in place of a token."""
-
     def __init__(self, url: str | None = None, token: str | None = None, ca: str | None = None) -> None:
         self._access = find_access(url, token, ca)
-        self.project = self._access.project
+        self.holder = Holder.of(self._access.token)
+        self.project = self.holder.scopes[0]
+        """The scope that it acts in: see `subjects.scope`."""
         self._links: dict[asyncio.AbstractEventLoop, Link] = {}
         self._sequence = itertools.count(1)
         self._closed = False
         self.claims: WeakValueDictionary[str, Any] = WeakValueDictionary()
         """By sandbox id, the channel that holds its key."""
 
+    @functools.cached_property
+    def scopes(self) -> list["Connection"]:
+        """Itself, and for a build or admin token a connection that acts where the project's run tokens do."""
+        views = [self]
+        for scope in self.holder.scopes[self.holder.scopes.index(self.project) + 1 :]:
+            views.append(Connection(self._access.url, self._access.token, self._access.ca))
+            views[-1].project = scope
+        return views
+
     async def link(self) -> Link:
         if self._closed:
             raise InvalidRequest("the client is closed")
         loop = asyncio.get_running_loop()
-        if not (link := self._links.get(loop)):
+        if not (link := self._links.get(loop)) or link.ended:
             self._links = {other: link for other, link in self._links.items() if not other.is_closed()}
-            link = self._links[loop] = Link(self._access, self.login)
+            link = self._links[loop] = Link(self._access, self.holder, self.project)
         try:
             link.opened.result() if link.opened.done() else await asyncio.shield(link.opened)
         except Error:
@@ -209,6 +236,7 @@ class Connection:
         task.add_done_callback(done)
 
     async def close(self) -> None:
-        if link := self._links.get(asyncio.get_running_loop()):
-            await link.close()
-        self._closed = True
+        for connection in self.scopes:
+            if link := connection._links.get(asyncio.get_running_loop()):
+                await link.close()
+            connection._closed = True

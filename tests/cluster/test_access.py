@@ -8,9 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nats
 import pytest
 
+from dsec_common.authority import SECRET_FILE, Authority
 from dsec_schemas import subjects
 
 NOBODY = 65534
@@ -29,9 +29,9 @@ def greet(cluster, **credential):
 def test_the_bus_needs_the_credential(cluster):
     refusal = b"-ERR 'Authorization Violation'"
     assert greet(cluster) == refusal
-    assert greet(cluster, **{"user": "default", "pass": "default.wrong"}) == refusal
-    assert greet(cluster, **{"user": "_service", "pass": cluster.token}) == refusal
-    assert greet(cluster, **{"user": "default", "pass": cluster.token}) == b"PONG"
+    assert greet(cluster, **{"user": "default", "pass": cluster.token}) == refusal
+    assert greet(cluster, jwt=cluster.token[:-8] + "A" * 8) == refusal
+    assert greet(cluster, jwt=cluster.token) == b"PONG"
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_the_bus_needs_the_credential(cluster):
 def test_a_client_has_only_its_projects_rights(cluster, action, subject):
     async def attempt():
         errors = asyncio.Queue()
-        async with await nats.connect(cluster.url, user="default", password=cluster.token, error_cb=errors.put) as bus:
+        async with await cluster.bus(cluster.token, error_cb=errors.put) as bus:
             await getattr(bus, action)(subject)
             return str(await asyncio.wait_for(errors.get(), 30))
 
@@ -56,8 +56,9 @@ def test_a_client_has_only_its_projects_rights(cluster, action, subject):
 
 def test_no_secret_is_on_a_command_line_or_in_a_readable_file(cluster):
     status = cluster.status()
-    config = cluster.home / "run/nats.conf"
-    secrets = [user["password"].encode() for user in json.loads(config.read_text())["authorization"]["users"]]
+    config, authority = cluster.home / SECRET_FILE, Authority(cluster.home)
+    secret = json.loads(config.read_text())["secret"]
+    secrets = [text.encode() for text in (secret, authority.service(), authority.node(), cluster.token)]
     texts = [Path(f"/proc/{item['pid']}/cmdline") for item in [*status["services"], {"pid": status["supervisor"]}]]
     for path in [*texts, *(cluster.home / "logs").iterdir()]:
         assert not any(secret in path.read_bytes() for secret in secrets), path

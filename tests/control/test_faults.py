@@ -3,7 +3,6 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import nats
 import pytest
 
 import dsec
@@ -80,7 +79,7 @@ def test_a_refusal_leads_to_another_node(start_cluster):
     cluster.kill("placement", sig=signal.SIGSTOP)
 
     async def stand_in(pool):
-        bus = await nats.connect(cluster.url, user="_service", password=host.service_password(cluster))
+        bus = await cluster.bus()
         requests = await bus.subscribe("dsec._system.placement.place")
         await bus.flush()
         creating = pool.submit(client.create)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nats
 import pytest
 
 
@@ -18,9 +17,7 @@ def talk(cluster, conversation):
         async def note(error):
             errors.append(str(error))
 
-        bus = await nats.connect(
-            cluster.url, user="default", password=cluster.token, inbox_prefix="dsec.default.inbox", error_cb=note
-        )
+        bus = await cluster.bus(cluster.token, error_cb=note)
 
         async def ask(subject, payload):
             payload = payload if isinstance(payload, bytes) else json.dumps(payload).encode()

@@ -1,15 +1,18 @@
 """Who may connect to the bus, and with which rights."""
 
+import json
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsec_cluster.state import State, write_private
-from dsec_common.settings import SERVICE_USER
-from dsec_schemas import subjects, wire
-from dsec_schemas.errors import InvalidRequest
+from dsec_cluster import ClusterError
+from dsec_cluster.state import State, make_directory, write_private
+from dsec_common.authority import SECRET_FILE, Authority
 from dsec_schemas.home import ACCESS_FILE, Access
+from dsec_schemas.projects import FIRST_TOKEN, Table
+
+LOGIN = "DSEC_SERVICE_PASSWORD"
 
 
 @dataclass
@@ -17,24 +20,51 @@ class Credentials:
     server: dict[str, Any]
     """Entries for nats-server's configuration."""
     environment: dict[str, str]
-    """Variables for the services."""
+    """Variables for the control services."""
+    node: dict[str, str]
+    """Variables for a node's services. They hold no key, and their login cannot ask for tokens."""
 
 
-def _token(path: Path) -> str:
-    """A home keeps its token, so that clients need no new one after a restart."""
+def _authority(home: Path) -> Authority:
     try:
-        return wire.decode(Access, path.read_bytes()).token
-    except (FileNotFoundError, InvalidRequest):
-        return f"{subjects.DEFAULT_PROJECT}.{secrets.token_hex(24)}"
+        return Authority(home)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ClusterError(f"cannot read {home / SECRET_FILE} ({error!r}); restore it from a backup") from None
+
+
+def account(home: Path) -> str:
+    """The name of the directory, under JetStream's, that holds the streams."""
+    return _authority(home).account.public
+
+
+def environment(state: State) -> dict[str, str]:
+    return {LOGIN: _authority(state.home).service()}
+
+
+def make_secret(home: Path) -> None:
+    """A home keeps its secret, so that tokens and joined nodes outlive a restart."""
+    if not (path := home / SECRET_FILE).exists():
+        if any(home.glob("nats*/jetstream/A*")):
+            raise ClusterError(f"{path} is missing, and the stored events belong to it; restore it from a backup")
+        make_directory(path.parent)
+        write_private(path, json.dumps({"v": 1, "secret": secrets.token_hex(32)}))
 
 
 def prepare(state: State) -> Credentials:
     """Also writes the clients' access file."""
-    access = Access(url=state.url, token=_token(state.home / ACCESS_FILE))
-    password = secrets.token_hex(24)
-    users = [
-        {"user": SERVICE_USER, "password": password},
-        {"user": access.project, "password": access.token, "permissions": subjects.client_rights(access.project)},
-    ]
+    make_secret(state.home)
+    authority = _authority(state.home)
+    access = Access(url=state.url, token=authority.token(Table().tokens[FIRST_TOKEN]), ca=getattr(state, "ca", None))
     write_private(state.home / ACCESS_FILE, access.model_dump_json())
-    return Credentials({"authorization": {"users": users, "timeout": 10}}, {"DSEC_SERVICE_PASSWORD": password})
+    server = {
+        "operator": authority.operator_jwt(),
+        "system_account": authority.system.public,
+        "resolver": {"type": "full", "dir": str(state.home / "nats/accounts"), "interval": "2s"},
+        # No token is valid until the projects service says so. A server keeps what it has been told since.
+        "resolver_preload": {
+            authority.system.public: authority.system_jwt(),
+            authority.account.public: authority.account_jwt([], -1),
+        },
+        "authorization": {"timeout": 10},
+    }
+    return Credentials(server, environment(state), {LOGIN: authority.node()})

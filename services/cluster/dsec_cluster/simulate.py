@@ -1,11 +1,10 @@
 """`python -m dsec_cluster.simulate HOME ARGUMENTS`: become simulated nodes of the cluster that runs in a home."""
 
-import json
 import os
 import sys
 from pathlib import Path
 
-from dsec_cluster import ClusterError, programs
+from dsec_cluster import ClusterError, credentials, programs
 from dsec_cluster.state import State, supervisor_pid
 
 
@@ -13,8 +12,7 @@ def main(home: Path, arguments: list[str]) -> None:
     state = State.load(home)
     if not state or supervisor_pid(home) is None:
         raise ClusterError(f"simulated nodes join the cluster in DSEC_HOME, and none is running in {home}")
-    users = json.loads((state.run_dir / programs.NATS_CONFIG).read_text())["authorization"]["users"]
-    granted = {"DSEC_SERVICE_PASSWORD": users[0]["password"]}
+    granted = credentials.environment(state)
     command = [*programs.python("dsec_nodeagent.simulated"), *arguments]
     os.execve(command[0], command, programs.environment(state, None) | granted)
 

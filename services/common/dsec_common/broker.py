@@ -5,12 +5,12 @@ from typing import Any
 
 from faststream import AckPolicy, StreamMessage
 from faststream.nats import JStream, NatsBroker
-from faststream.security import SASLPlaintext
+from faststream.nats.security import NatsJWT
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from dsec_common import bus, consumer
-from dsec_common.settings import SERVICE_USER, Settings
+from dsec_common.settings import Settings
 from dsec_schemas import dialing
 
 
@@ -45,14 +45,14 @@ class Broker:
 
 
 async def connect(settings: Settings) -> Broker:
-    tls = dialing.tls(settings.url, settings.ca)
+    tls, login = dialing.tls(settings.url, settings.ca), dialing.login(settings.service_password)
     broker = NatsBroker(
         **bus.options(settings),
-        security=SASLPlaintext(SERVICE_USER, settings.service_password, ssl_context=tls, use_ssl=bool(tls)),
+        security=NatsJWT(login["user_jwt_cb"], login["signature_cb"], ssl_context=tls, use_ssl=bool(tls)),
         reconnected_cb=bus.giving_up(lambda: client),
         decoder=_undecoded,
         apply_types=False,
         logger=None,
     )
     client: Client = await broker.connect()
-    return Broker(broker, client)
+    return Broker(broker, bus.watched(client))

@@ -9,8 +9,9 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from dsec_common import metrics
 from dsec_common.service import background
-from dsec_common.settings import SERVICE_USER, Settings
+from dsec_common.settings import Settings
 from dsec_schemas import dialing, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
@@ -18,7 +19,7 @@ from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=wire.Model)
 Reply = wire.Model | tuple[wire.Model, bytes]
-
+ANSWERS = metrics.Counter("requests", "Requests answered, by the error's class or as `ok`.", "outcome")
 
 _inboxes: WeakKeyDictionary[Client, Inbox] = WeakKeyDictionary()
 
@@ -44,12 +45,17 @@ def options(settings: Settings) -> dict[str, Any]:
 async def connect(settings: Settings) -> Client:
     client, tls = Client(), dialing.tls(settings.url, settings.ca)
     await client.connect(
-        user=SERVICE_USER,
-        password=settings.service_password,
         tls=tls,
         reconnected_cb=giving_up(lambda: client),
+        **dialing.login(settings.service_password),
         **options(settings),
     )
+    return watched(client)
+
+
+def watched(client: Client) -> Client:
+    """The process is healthy only while its first connection is up."""
+    metrics.checks.setdefault("bus", lambda: client.is_connected)
     return client
 
 
@@ -82,9 +88,12 @@ async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[R
     try:
         reply = await handler(message)
         payload = wire.encode(*reply) if isinstance(reply, tuple) else wire.encode(reply)
+        ANSWERS.add(1, "ok")
     except Error as error:
+        ANSWERS.add(1, type(error).__name__)
         payload = wire.encode_error(error)
     except Exception as error:
+        ANSWERS.add(1, "InfrastructureError")
         log.exception("handling %s", message.subject)
         payload = wire.encode_error(InfrastructureError(f"handling {message.subject} failed: {error!r}"))
     if subjects.may_reply(message.subject, message.reply):

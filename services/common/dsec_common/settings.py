@@ -6,8 +6,6 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dsec_schemas.fields import Size
 
-SERVICE_USER = "_service"
-
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DSEC_")
@@ -18,6 +16,7 @@ class Settings(BaseSettings):
     ca: str | None = None
     """What signed the certificates of `tls://` servers: PEM text, or the path of a PEM file."""
     service_password: str = ""
+    """The JWT that it logs in with."""
     store: str
     """The layer store: a directory or a URL."""
     stream_replicas: int = 1

@@ -43,7 +43,7 @@ class Api:
     async def listen(self, bus: Client) -> None:
         async def route(subject: str, handler: Handler, queue: str = "") -> None:
             def handle(message: Msg) -> Awaitable[Reply]:
-                return handler(subjects.project_of(message.subject), message.data)
+                return handler(subjects.owner(subjects.project_of(message.subject)), message.data)
 
             await serve(bus, subject, handle, queue)
 

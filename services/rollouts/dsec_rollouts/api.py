@@ -11,9 +11,10 @@ from nats.aio.msg import Msg
 from dsec.channel import Channel
 from dsec.connection import Connection
 from dsec.sandbox import AsyncSandbox
+from dsec_common import metrics
 from dsec_common.bus import Reply
 from dsec_common.service import background
-from dsec_common.settings import SERVICE_USER, Settings
+from dsec_common.settings import Settings
 from dsec_rollouts.job import Board, Job
 from dsec_rollouts.loop import Loop
 from dsec_rollouts.records import Records
@@ -42,12 +43,15 @@ class Api:
         self._connections: dict[str, Connection] = {}
         self._jobs: dict[tuple[str, str], Job] = {}
         self._locks: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
+        metrics.gauge("rollout_jobs", "Jobs with a hosted rollout or a trainer.", lambda: len(self._jobs))
 
     def _connection(self, project: str) -> Connection:
-        """It names only this project's subjects, so a rollout reaches no other project's sandbox."""
+        """The bus lets it drive this scope's sandboxes, and nothing else: less than any caller may do."""
         if project not in self._connections:
-            connection = self._connections[project] = Connection(self._settings.url, f"{project}.", self._settings.ca)
-            connection.login = SERVICE_USER, self._settings.service_password
+            from dsec_common.authority import Authority  # loads libsodium
+
+            token = Authority(self._settings.home).deputy(project)
+            self._connections[project] = Connection(self._settings.url, token, self._settings.ca)
         return self._connections[project]
 
     def _lock(self, *name: str) -> asyncio.Lock:
