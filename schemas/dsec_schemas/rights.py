@@ -46,6 +46,8 @@ class Holder(NamedTuple):
 
     def rights(self) -> Rights:
         publish = [subjects.projects(self.scopes[0], self.id, "*")]
+        if self.role == "admin":
+            publish.append(subjects.nodes(self.project, "*"))
         for scope in self.scopes:
             publish += [
                 subjects.create(scope),

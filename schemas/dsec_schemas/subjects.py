@@ -47,6 +47,11 @@ def lifecycle(project: str, verb: str) -> str:
     return f"dsec.{project}.lifecycle.{verb}"
 
 
+def nodes(project: str, verb: str) -> str:
+    """Listing and draining nodes, for admin tokens alone."""
+    return f"dsec.{project}.nodes.{verb}"
+
+
 def images(project: str, verb: str) -> str:
     return f"dsec.{project}.images.{verb}"
 
@@ -95,6 +100,20 @@ def heartbeat(node: str) -> str:
 
 ROLL_CALL = f"dsec.{SYSTEM}.rollcall"
 """Asks every node for a heartbeat now."""
+
+
+def orders(node: str) -> str:
+    """Lifecycle's orders to one node."""
+    return f"dsec.{SYSTEM}.orders.{node}"
+
+
+def replica(name: str, verb: str) -> str:
+    """Between lifecycle's replicas."""
+    return f"dsec.{SYSTEM}.replica.{name}.{verb}"
+
+
+def checkpoint(shard: int | str, name: int | str, part: int | str) -> str:
+    return f"dsec.{SYSTEM}.checkpoint.{shard}.{name}.{part}"
 
 
 def node_images(node: str, verb: str) -> str:

@@ -58,7 +58,8 @@ def _explain(error: ValidationError) -> InvalidRequest:
     causes = []
     for item in error.errors(include_url=False)[:3]:
         where = ".".join(str(part)[:40] for part in item["loc"]) or "the message"
-        given = "" if item["type"] == "missing" else f" (got {repr(item['input'])[:60]})"
+        private = not item["loc"] or {"env", "secrets"}.intersection(item["loc"])  # an error may be logged
+        given = "" if private or item["type"] == "missing" else f" (got {repr(item['input'])[:60]})"
         causes.append(f"{where}: {item['msg'].removeprefix('Value error, ')}{given}")
     return InvalidRequest("; ".join(causes))
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import shutil
 import ssl
 from urllib.parse import urlsplit
 
 import pytest
 
-from tests.conftest import IMAGE_DATA, temporary
+from tests.conftest import copy_images, temporary
 from tests.network import sites
 from tests.network.lab import OPENED, Lab, copy
 
@@ -46,8 +45,7 @@ def lab(site, tmp_path_factory):
 @pytest.fixture(scope="package")
 def cluster(request, lab, seed):
     with temporary(request.session, env=SETTINGS) as made:
-        for part in IMAGE_DATA:
-            shutil.copytree(seed / part, made.home / part)
+        copy_images(seed, made.home)
         plain = made.command
         made.command = lambda *arguments: [*lab.node.enter, *plain(*arguments)]
         made.env = {name: value for name, value in made.env.items() if not name.lower().endswith("_proxy")}

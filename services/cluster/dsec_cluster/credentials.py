@@ -65,6 +65,7 @@ def prepare(state: State) -> Credentials:
             authority.system.public: authority.system_jwt(),
             authority.account.public: authority.account_jwt([], -1),
         },
+        "max_control_line": 8192,  # a login holds the token
         "authorization": {"timeout": 10},
     }
     return Credentials(server, environment(state), {LOGIN: authority.node()})

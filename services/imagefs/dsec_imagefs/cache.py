@@ -11,6 +11,7 @@ import threading
 from collections import OrderedDict
 from pathlib import Path
 
+from dsec_common import metrics
 from dsec_imagefs.erofs import round_up
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Cache:
         self._sizes: OrderedDict[str, int] = OrderedDict()
         self._used = 0
         self._lock = threading.Lock()
+        metrics.gauge("layer_cache_bytes", "The size of the layer cache.", lambda: self._used)
         root.mkdir(0o700, parents=True, exist_ok=True)
 
     def scan(self) -> None:

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from dsec_common import metrics
 from dsec_common.service import background
 from dsec_common.stores import Span
 from dsec_imagefs import cache
@@ -20,6 +21,7 @@ from dsec_imagefs.log import Log
 from dsec_imagefs.remote import Damage, Remote
 from dsec_schemas.errors import Error, InfrastructureError, NotFound
 
+FETCHED = metrics.Counter("store_read_bytes", "Bytes of chunks read from the layer store.")
 _GAP = 32 * 1024
 """Reading this much that nobody wants is cheaper than a second request."""
 _BATCH_BYTES, _BATCH_SPANS = 4 * 2**20, 16
@@ -170,6 +172,7 @@ class Fetcher:
             self._land(ids)
             flight.set_result(failure)
             return failure
+        FETCHED.add(batch.size)
         self._land(ids - frames.keys())
         flight.set_result(frames)
         await asyncio.sleep(0)  # readers are answered before the cache is written

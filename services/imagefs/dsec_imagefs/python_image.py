@@ -27,7 +27,7 @@ CONFIG = ImageConfig(
 )
 
 _SUITE = "bookworm"
-_PACKAGES = "python3,python-is-python3,python3-pip,python3-venv,python3-pytest,git,adduser,procps,netbase"
+_PACKAGES = "python3,python-is-python3,python3-pip,python3-venv,python3-pytest,git,adduser,procps,netbase,sudo"
 _TIDY = r"""set -e; cd "$1"
 rm -f usr/lib/python3*/EXTERNALLY-MANAGED etc/apt/apt.conf.d/99mmdebstrap
 rm -rf usr/share/man/*/* usr/share/locale/* usr/share/info/* var/log/apt/*

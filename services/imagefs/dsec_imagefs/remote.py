@@ -9,12 +9,14 @@ from typing import TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_before_delay, wait_random_exponential
 
+from dsec_common import metrics
 from dsec_common.stores import Span, Store
 from dsec_imagefs import events
 from dsec_imagefs.log import Log
 from dsec_schemas.errors import InfrastructureError, QuotaExceeded
 from dsec_schemas.subjects import SYSTEM
 
+FAILED = metrics.Counter("store_failures", "Calls to the layer store that were given up.")
 T = TypeVar("T")
 _SLOW_CALL = 600
 """Seconds for one attempt to write a blob or list the store."""
@@ -97,5 +99,6 @@ class Remote:
                 reraise=True,
             )(once)
         except OSError as error:
+            FAILED.add()
             kind = QuotaExceeded if error.errno == errno.ENOSPC else InfrastructureError
             raise kind(f"cannot {verb} the layer store: {str(error) or 'it does not answer'}") from error

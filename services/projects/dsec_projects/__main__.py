@@ -21,7 +21,9 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     system = await bus.connect(settings.model_copy(update={"service_password": authority.system_user()}))
     followed = await projects.follow(nats, settings)
     gate = Gate(system, authority, followed, settings.stream_replicas)
-    patiently = tenacity.retry(retry=tenacity.retry_if_exception_type(InfrastructureError), wait=tenacity.wait_fixed(0.2))
+    patiently = tenacity.retry(
+        retry=tenacity.retry_if_exception_type(InfrastructureError), wait=tenacity.wait_fixed(0.2)
+    )
     await patiently(gate.settle)()
     service.background(gate.keep(), vital=True)
     await bus.serve(nats, subjects.projects("*", "*", "*"), Api(nats, followed, authority, gate).handle, "projects")

@@ -103,7 +103,9 @@ def _event(caller: Token, request: requests.Change) -> projects.AnyEvent:
         case requests.RemoveProject():
             return projects.ProjectRemoved(id=name, by=caller.id, project=request.name)
         case requests.Reserve():
-            return projects.NodeReserved(id=name, by=caller.id, project=request.name or caller.project, node=request.node)
+            return projects.NodeReserved(
+                id=name, by=caller.id, project=request.name or caller.project, node=request.node
+            )
         case requests.IssueToken():
             return projects.TokenIssued(
                 id=name,
