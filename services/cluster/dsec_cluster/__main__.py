@@ -23,7 +23,9 @@ def status(home: Path) -> dict[str, Any]:
         "abandoned": False,
         "home": str(home),
         "url": state.url,
-        "store": state.options.store,
+        "store": state.store,
+        "ca": state.ca,
+        "stream_replicas": state.stream_replicas,
         "swap": state.options.swap,
         "virtualization": virtualization.accelerator(),
         "nodes": state.nodes,
@@ -35,21 +37,24 @@ def status(home: Path) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m dsec_cluster")
-    parser.add_argument("action", choices=["up", "down", "status", "doctor"])
+    parser.add_argument("action", choices=["up", "down", "status", "doctor", "credential"])
     parser.add_argument("--home", type=Path, required=True)
     parser.add_argument("--detach", action="store_true")
-    parser.add_argument("--nodes", type=int, default=1)
-    parser.add_argument("--max-sandboxes", type=int)
-    parser.add_argument("--swap", type=int)
+    parser.add_argument("--control", action="store_true")
+    parser.add_argument("--options", type=json.loads, default={})
     arguments = parser.parse_args()
     home = arguments.home.resolve()
-    store = os.environ.get("DSEC_STORE")  # not an argument, because a URL may hold a secret
+    store = os.environ.get("DSEC_STORE") or None  # not an argument, because a URL may hold a secret
     if store and "://" not in store:
         store = os.path.abspath(os.path.expanduser(store))
     match arguments.action:
         case "up":
-            options = Options(arguments.nodes, store or str(home / "store"), arguments.max_sandboxes, arguments.swap)
-            control.up(home, options, arguments.detach)
+            options = Options(store=store, **arguments.options)
+            control.up(home, options, arguments.detach, os.environ.get("DSEC_CREDENTIAL"))
+        case "credential":
+            from dsec_cluster import joining
+
+            print(joining.issue(home, arguments.control))
         case "down":
             print(f"The cluster in {home} has stopped." if control.down(home) else f"No cluster is running in {home}.")
         case "status":

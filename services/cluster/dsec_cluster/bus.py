@@ -1,33 +1,56 @@
-"""The bus's address and configuration."""
+"""The configuration of this host's NATS servers."""
 
 import json
-import random
-import socket
+import secrets
 from pathlib import Path
+from typing import Any
 
-from dsec_cluster import ClusterError, credentials
-from dsec_cluster.state import State
+from dsec_cluster import addresses, programs
+from dsec_cluster.addresses import Address
+from dsec_cluster.state import Server, State, write_private
+from dsec_cluster.tls import Identity
 
-PORTS = range(14222, 30000)
-"""Below the ephemeral range, so that no outgoing connection takes the port while nats-server restarts."""
-
-
-def free_port(preferred: int | None) -> int:
-    for port in filter(None, [preferred, *random.sample(PORTS, 100)]):
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port
-    raise ClusterError("found no free port on 127.0.0.1; is the loopback interface up?")
+ROUTE_PASSWORD = "route-password"
 
 
-def configure(state: State, config: Path) -> dict[str, str]:
-    """Write the server's configuration. Returns the variables that let the services connect."""
-    granted = credentials.prepare(state)
-    settings = {"server_name": state.name, "listen": f"127.0.0.1:{state.port}", **granted.server}
-    config.touch(0o600)
-    config.write_text(json.dumps(settings, indent=1))
-    return granted.environment
+def route_password(keys_dir: Path) -> str:
+    """A route sees every message, and a certificate of the operator's authority may be anybody's."""
+    if not (path := keys_dir / ROUTE_PASSWORD).exists():
+        write_private(path, secrets.token_hex(24))
+    return path.read_text().strip()
+
+
+def _cluster(state: State, server: Server) -> dict[str, Any]:
+    if state.options.peers:
+        own = Address(addresses.advertised(state.options), server.port)
+        peers = [peer for peer in addresses.parse_list(state.options.peers) if peer != own]
+        routes = [Address(host, (port or 0) + addresses.ROUTE_OFFSET) for host, port in peers]
+        listen, known_as = server.host, own.host
+    else:
+        routes = [Address(addresses.LOOPBACK, other.route_port) for other in state.servers if other is not server]
+        listen = known_as = addresses.LOOPBACK
+    password = route_password(state.keys_dir)
+    return {
+        "name": "dsec",
+        "listen": str(Address(listen, server.route_port)),
+        "advertise": str(Address(known_as, server.route_port)),
+        "no_advertise": True,  # clients are given every address
+        "authorization": {"user": "route", "password": password, "timeout": 10},
+        "routes": [f"nats-route://route:{password}@{route}" for route in routes],
+    }
+
+
+def configure(state: State, identity: Identity | None, authorization: dict[str, Any]) -> None:
+    for number, server in enumerate(state.servers):
+        settings = {"server_name": server.name, "listen": str(Address(server.host, server.port)), **authorization}
+        if isinstance(resolver := settings.get("resolver"), dict):
+            settings["resolver"] = {**resolver, "dir": str(programs.data_dir(state, number) / "accounts")}
+        if server.route_port:
+            settings["cluster"] = _cluster(state, server)
+        if server.route_port or not Address(server.host).is_loopback:
+            settings |= {"ping_interval": "10s", "ping_max": 2}  # a lost host closes no connection
+        if identity:
+            settings["tls"] = tls = {"cert_file": identity.certificate, "key_file": identity.key, "timeout": 10}
+            if state.options.peers:  # routes within a host stay on loopback
+                settings["cluster"]["tls"] = tls | ({"ca_file": state.ca} if state.ca else {})
+        write_private(programs.config_file(state, number), json.dumps(settings, indent=1, ensure_ascii=False))

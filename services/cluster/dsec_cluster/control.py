@@ -3,26 +3,22 @@
 import contextlib
 import fcntl
 import os
+import re
 import select
 import shutil
 import signal
+import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from dsec_cluster import ClusterError, doctor, programs
-from dsec_cluster.state import (
-    LOCK_FILE,
-    Options,
-    State,
-    invoker,
-    make_directory,
-    name_of,
-    open_private,
-    supervisor_pid,
-)
-from dsec_cluster.supervisor import READY, STOP_SIGNALS
+from dsec_cluster.state import Options, State, invoker, make_directory, open_private, supervisor_pid
+from dsec_cluster.supervisor import LISTENING, READY, STOP_SIGNALS
 from dsec_cluster.teardown import teardown
+
+NOTIFY_SOCKET = "NOTIFY_SOCKET"
+NOT_INHERITED = ("DSEC_TOKEN", "DSEC_CA", "DSEC_CREDENTIAL", NOTIFY_SOCKET)
 
 
 @contextlib.contextmanager
@@ -45,35 +41,23 @@ def _clear(home: Path) -> bool:
     return True
 
 
-def _launch(home: Path, options: Options) -> subprocess.Popen[bytes]:
-    from dsec_cluster import bus  # needs the [node] extra, which the doctor has only now found
-
-    _clear(home)
-    previous = State.load(home)
-    os.close(open_private(home / LOCK_FILE, os.O_RDONLY))
-    state = State(home, name_of(home), bus.free_port(previous.port if previous else None), options)
-    state.save()
-    make_directory(home / "logs")
-    shutil.rmtree(state.run_dir, ignore_errors=True)  # a copied home brings one along
-    for node in state.nodes:
-        (state.run_dir / node).mkdir(0o700, parents=True)
-    state.run_dir.chmod(0o700)
-    granted = bus.configure(state, state.run_dir / programs.NATS_CONFIG)
-
-    env = {**os.environ, "DSEC_HOME": str(home), **granted}
-    env.pop("DSEC_TOKEN", None)
+def _launch(state: State, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
+    env = {**inherited, **variables, "DSEC_HOME": str(state.home)}
     if invoker()[0]:
         env["PYTHONDONTWRITEBYTECODE"] = "1"  # leave no file of root's in the user's installation
     command = programs.python("dsec_cluster.supervisor")
-    if Path("/run/systemd/system").is_dir():  # systemd owns the cgroup tree, and must be asked for a part of it
+    # systemd owns the cgroup tree, and must be asked for a part of it, unless we are a unit that has been given one.
+    if state.nodes and Path("/run/systemd/system").is_dir() and NOTIFY_SOCKET not in os.environ:
         scope = ["systemd-run", "--scope", "--quiet", "--collect", "--description=dsec cluster"]
         command = [*scope, "-p", "Delegate=yes", "-p", "TasksMax=infinity", *command]
     with open(open_private(state.log("supervisor"), os.O_WRONLY | os.O_APPEND), "ab") as log:
         return subprocess.Popen(
             command,
+            bufsize=0,
             env=env,
             cwd="/",
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
             start_new_session=True,
@@ -81,31 +65,61 @@ def _launch(home: Path, options: Options) -> subprocess.Popen[bytes]:
         )
 
 
-def up(home: Path, options: Options, detach: bool) -> None:
-    doctor.require()
+def _start(home: Path, options: Options, credential: str | None) -> subprocess.Popen[bytes]:
+    from dsec_cluster.founding import Founding  # needs the [node] extra, which the doctor has only now found
+
+    _clear(home)
+    founding = Founding(home, options)
+    try:
+        founding.prepare(credential)
+    except BaseException:
+        shutil.rmtree(founding.state.run_dir, ignore_errors=True)
+        raise
+    supervisor = _launch(founding.state, founding.shared)
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # honour nohup
+            signal.signal(number, lambda *_: supervisor.terminate())
+    assert supervisor.stdin and supervisor.stdout
+    report = supervisor.stdout.read(1)
+    try:
+        with contextlib.suppress(BrokenPipeError), supervisor.stdin:
+            if report == LISTENING.encode():
+                report = b""
+                founding.open_bus(lambda: supervisor.poll() is None)
+                supervisor.stdin.write(b"1")
+    except BaseException:
+        supervisor.wait()  # it takes the end of its input for a stop
+        raise
+    if (text := os.fsdecode(report + supervisor.stdout.read())) != READY:
+        supervisor.wait()
+        raise ClusterError(text or f"the supervisor ended while starting; see {founding.state.log('supervisor')}")
+    return supervisor
+
+
+def _tell_systemd() -> None:
+    if path := os.environ.get(NOTIFY_SOCKET):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(b"READY=1", re.sub("^@", "\0", path))
+
+
+def up(home: Path, options: Options, detach: bool, credential: str | None) -> None:
+    doctor.require(node=bool(options.nodes), server=not options.join)
     make_directory(home)
-    log = home / "logs/supervisor.log"
+    what = f"The {'node' if options.join else 'cluster'} in {home}"
     with _turn(home):
         if supervisor_pid(home) is not None:
             running = State.load(home)
             if not (detach and running and running.options == options):
                 other = "" if running and running.options == options else " with other options"
                 raise ClusterError(f"a cluster is already running in {home}{other}; `dsec down` stops it")
-            print(f"The cluster in {home} is already running.")
+            print(f"{what} is already running.")
             return
-        supervisor = _launch(home, options)
-        for number in STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # honour nohup
-                signal.signal(number, lambda *_: supervisor.terminate())
-        assert supervisor.stdout
-        report = os.fsdecode(supervisor.stdout.read())
-        if report != READY:
-            supervisor.wait()
-            raise ClusterError(report or f"the supervisor ended while starting; see {log}")
-    print(f"The cluster in {home} is ready. {'`dsec down`' if detach else 'Ctrl-C'} stops it.", flush=True)
+        supervisor = _start(home, options, credential)
+    print(f"{what} is ready. {'`dsec down`' if detach else 'Ctrl-C'} stops it.", flush=True)
+    _tell_systemd()
     if not detach and supervisor.wait():
         down(home)
-        raise ClusterError(f"the supervisor ended abnormally; see {log}")
+        raise ClusterError(f"the supervisor ended abnormally; see {home / 'logs/supervisor.log'}")
 
 
 def _stop_supervisor(home: Path) -> bool:
@@ -128,6 +142,7 @@ def down(home: Path) -> bool:
     """False if there was nothing to stop."""
     if not home.is_dir():
         return False
+    stopped = _stop_supervisor(home)  # an `up` that waits for its peers has the turn
     with _turn(home):
-        stopped = _stop_supervisor(home)
+        stopped |= _stop_supervisor(home)
         return _clear(home) or stopped

@@ -16,7 +16,6 @@ from dsec_common import virtualization
 KERNEL = (5, 19)
 MODULES = ("faststream", "h11", "isal", "orjson", "pydantic_settings", "pyfuse3", "pyseccomp", "zstandard")
 PROGRAMS = {
-    "nats-server": "nats-server",
     "mke2fs": "e2fsprogs",
     "catatonit": "catatonit",
 }
@@ -56,7 +55,21 @@ def _cgroups() -> Iterator[Finding]:
         yield Finding(f"the {name} cgroup controller", name in offered, remedy)
 
 
-def examine() -> Iterator[Finding]:
+def _program(program: str, package: str) -> Finding:
+    return Finding(program, bool(shutil.which(program, path=programs.SEARCH_PATH)), f"apt install {package}")
+
+
+def examine(node: bool = True, server: bool = True) -> Iterator[Finding]:
+    missing = ", ".join(name for name in MODULES if not importlib.util.find_spec(name))
+    remedy = f"{sys.executable} lacks {missing}; in the source tree run `make setup` or `pip install '.[node]'`"
+    yield Finding("the [node] extra", not missing, remedy)
+    if server:
+        yield _program("nats-server", "nats-server")
+    if node:
+        yield from _for_node()
+
+
+def _for_node() -> Iterator[Finding]:
     release = os.uname().release
     version = tuple(int(part) for part in re.findall(r"\d+", release)[:2])
     yield Finding("Linux {}.{} or newer".format(*KERNEL), version >= KERNEL, f"this is {release}; upgrade the kernel")
@@ -66,11 +79,8 @@ def examine() -> Iterator[Finding]:
         held = int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16)
         for name, bit in CAPABILITIES.items():
             yield Finding(name, bool(held >> bit & 1), "in a container, start it with --privileged")
-    missing = ", ".join(name for name in MODULES if not importlib.util.find_spec(name))
-    remedy = f"{sys.executable} lacks {missing}; in the source tree run `make setup` or `pip install '.[node]'`"
-    yield Finding("the [node] extra", not missing, remedy)
     for program, package in PROGRAMS.items():
-        yield Finding(program, bool(shutil.which(program, path=programs.SEARCH_PATH)), f"apt install {package}")
+        yield _program(program, package)
     remedy = "apt install mmdebstrap; it builds the `python` image"
     yield Finding("mmdebstrap", bool(shutil.which("mmdebstrap")), remedy, vital=False)
     for program, package in virtualization.PROGRAMS.items():
@@ -88,9 +98,9 @@ def examine() -> Iterator[Finding]:
     yield from _cgroups()
 
 
-def require() -> None:
-    if lacks := [f"{item.need}: {item.remedy}" for item in examine() if item.vital and not item.met]:
-        raise ClusterError("\n  ".join(["this host cannot run a node. It lacks:", *lacks]))
+def require(node: bool, server: bool) -> None:
+    if lacks := [f"{item.need}: {item.remedy}" for item in examine(node, server) if item.vital and not item.met]:
+        raise ClusterError("\n  ".join([f"this host cannot run {'a node' if node else 'the services'}. It lacks:", *lacks]))
 
 
 def report(store: str | None) -> bool:

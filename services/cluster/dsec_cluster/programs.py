@@ -1,44 +1,67 @@
-"""Which processes make up a cluster, and the command line and environment of each."""
+"""Which processes make up a host's part of a cluster, and the command line and environment of each."""
 
 import json
 import os
 import sys
+from pathlib import Path
 
 from dsec_cluster import cgroups
 from dsec_cluster.state import Service, State
 
 NATS = "nats"
-NATS_CONFIG = "nats.conf"
+CONTROL = ("lifecycle", "placement", "projects", "rollouts", "gateway")
+VARIABLES = "variables.json"
 SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/local/sbin", "/usr/sbin", "/sbin"])
 
 
 def services(state: State) -> list[Service]:
-    shared = [Service(name) for name in (NATS, "lifecycle", "placement", "projects", "rollouts", "gateway")]
-    return shared + [Service(name, node) for node in state.nodes for name in ("imagefs", "nodeagent")]
+    servers = [Service(NATS, replica=number) for number in range(len(state.servers))]
+    control = [Service(name, replica=number) for name in CONTROL for number in range(state.options.replicas)]
+    return servers + control + [Service(name, node) for node in state.nodes for name in ("imagefs", "nodeagent")]
 
 
 def python(module: str) -> list[str]:
     return [sys.executable, "-P", "-m", module]
 
 
+def config_file(state: State, number: int) -> Path:
+    return state.run_dir / f"nats.{number}.conf"
+
+
+def data_dir(state: State, number: int) -> Path:
+    """A server in a cluster deletes streams that the cluster does not know, so it never sees a lone server's."""
+    return state.home / "nats" / (f"server{number}" if state.servers[number].route_port else "")
+
+
 def command(state: State, service: Service) -> list[str]:
     if service.name != NATS:
         return python(f"dsec_{service.name}")
-    config, data = state.run_dir / NATS_CONFIG, state.home / "nats"
+    config, data = config_file(state, service.replica), data_dir(state, service.replica)
     return ["nats-server", "--config", str(config), "--jetstream", "--store_dir", str(data)]
 
 
+def read_variables(state: State) -> dict[str, dict[str, str]]:
+    """What is for one service alone, such as its login, by its label."""
+    variables: dict[str, dict[str, str]] = json.loads((state.run_dir / VARIABLES).read_bytes())
+    return variables
+
+
 def environment(state: State, node: str | None) -> dict[str, str]:
-    """A service's settings, over what this process inherited: the password and any other `DSEC_*`."""
+    """A service's settings, over any other `DSEC_*` that this process inherited."""
     settings = {
         "PATH": SEARCH_PATH,
         "DSEC_HOME": str(state.home),
         "DSEC_URL": state.url,
-        "DSEC_STORE": state.options.store,
+        "DSEC_STORE": state.store,
+        "DSEC_STREAM_REPLICAS": str(state.stream_replicas),
         "DSEC_CGROUPS": json.dumps({key: f"{top}/{cgroups.SANDBOXES}" for key, top in state.cgroups.items()}),
     }
+    if state.ca:
+        settings["DSEC_CA"] = state.ca
     if node:
         settings["DSEC_NODE"] = node
+    if state.options.labels:
+        settings["DSEC_NODE_LABELS"] = json.dumps(state.options.labels)
     if state.options.max_sandboxes is not None:
         settings["DSEC_MAX_SANDBOXES"] = str(state.options.max_sandboxes)
     return {"DSEC_SERVICE_PASSWORD": "", **os.environ, **settings}

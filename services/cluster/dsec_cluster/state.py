@@ -13,50 +13,82 @@ from pathlib import Path
 
 from dsec_cluster import ClusterError
 
-FORMAT = 1
+FORMAT = 2
 STATE_FILE = "cluster.json"
 LOCK_FILE = "supervisor.lock"
+CA_FILE = "ca.pem"
 _FLOCK = struct.Struct("hhqqi4x")
 
 
 @dataclass
 class Options:
-    nodes: int
-    store: str
-    max_sandboxes: int | None
+    """What the user asked of `dsec up` or `dsec node join`."""
+
+    nodes: int = 1
+    name: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    store: str | None = None
+    max_sandboxes: int | None = None
     swap: int | None = None
+    servers: int = 1
+    replicas: int = 1
+    listen: str | None = None
+    advertise: str | None = None
+    peers: str | None = None
+    tls: bool | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_ca: str | None = None
+    metrics: str | None = None
+    join: str | None = None
+    """The address of the cluster that this host joins, having no server of its own."""
+
+
+@dataclass
+class Server:
+    name: str
+    """JetStream knows a peer by it, so it never changes."""
+    host: str
+    port: int
+    route_port: int | None = None
 
 
 @dataclass
 class Service:
     name: str
     node: str | None = None
+    replica: int = 0
     pid: int | None = None
     ready: bool = False
     restarts: int = 0
+    metrics: str | None = None
 
     @property
     def label(self) -> str:
-        return f"{self.name}-{self.node}" if self.node else self.name
+        suffix = self.node or self.replica
+        return f"{self.name}-{suffix}" if suffix else self.name
 
 
 @dataclass
 class State:
     home: Path
     name: str
-    port: int
     options: Options
+    url: str = ""
+    """Every server of the bus, with commas between."""
+    ca: str | None = None
+    """The file with the authority that the bus's clients trust."""
+    store: str = ""
+    stream_replicas: int = 1
+    nodes: list[str] = field(default_factory=list)
+    servers: list[Server] = field(default_factory=list)
     cgroups: dict[str, str] = field(default_factory=dict)
-    """The cluster's top cgroup in each hierarchy; empty once the cluster has been cleared away."""
+    """The cluster's top cgroup in each hierarchy; empty without a node, and once the cluster has been cleared away."""
     services: list[Service] = field(default_factory=list)
 
     @property
-    def url(self) -> str:
-        return f"nats://127.0.0.1:{self.port}"
-
-    @property
-    def nodes(self) -> list[str]:
-        return [f"n{number}" for number in range(self.options.nodes)]
+    def keys_dir(self) -> Path:
+        return self.home / "keys"
 
     @property
     def run_dir(self) -> Path:
@@ -81,11 +113,12 @@ class State:
         path = home / STATE_FILE
         try:
             record = json.loads(path.read_bytes())
-            if record["v"] != FORMAT:
-                raise ValueError(f"it has format {record['v']}, and this version reads {FORMAT}")
-            services = [Service(**service) for service in record["services"]]
-            options = Options(**record["options"])
-            state = cls(home, record["name"], record["port"], options, record["cgroups"], services)
+            if (version := record.pop("v")) != FORMAT:
+                raise ValueError(f"it has format {version}, and this version reads {FORMAT}")
+            record["services"] = [Service(**service) for service in record["services"]]
+            record["servers"] = [Server(**server) for server in record["servers"]]
+            record["options"] = Options(**record["options"])
+            state = cls(home, **record)
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError) as error:

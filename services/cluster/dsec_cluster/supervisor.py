@@ -1,6 +1,7 @@
 """The process that holds a home and keeps its services running. It stays small: no pydantic, no asyncio.
 
-It tells whoever started it `READY`, or the reason why not, on its standard output.
+It starts the bus's servers, says `LISTENING` on its standard output, and holds the services back until a byte comes
+on its standard input. Then it says `READY`. In place of either it gives the reason why not.
 """
 
 import contextlib
@@ -17,11 +18,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsec_cluster import ClusterError, cgroups, programs, swap
-from dsec_cluster.state import Service, State, become_supervisor, open_private
+from dsec_cluster.state import Server, Service, State, become_supervisor, open_private
 from dsec_cluster.teardown import reap, teardown
 from dsec_common import linux
 
-READY = "ready"
+LISTENING, READY = "\0", "ready"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 START_TIMEOUT = 120
 STEADY = 10
@@ -40,6 +41,16 @@ def note(text: str) -> None:
         os.write(2, os.fsencode(f"{time.strftime('%F %T')} {text}\n"))
 
 
+def _answers(server: Server) -> bool:
+    """nats-server greets a client, by its name, once JetStream has recovered."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(server.host, server.host)
+    try:
+        with socket.create_connection((host, server.port), 1) as probe:
+            return server.name.encode() in probe.recv(4096)
+    except OSError:
+        return False
+
+
 @dataclass
 class Child:
     service: Service
@@ -56,6 +67,9 @@ class Supervisor:
     def __init__(self, state: State) -> None:
         self.state = state
         self.children = [Child(service) for service in state.services]
+        self.servers = [child for child in self.children if child.service.name == programs.NATS]
+        self.variables = programs.read_variables(state)
+        self.held_back = True
         self.serving = False
         self.stopping = False
         self.wake, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -65,14 +79,24 @@ class Supervisor:
             signal.signal(number, lambda *_: setattr(self, "stopping", True))
 
     def start(self) -> None:
+        self._await(self.servers)
+        os.write(1, LISTENING.encode())
+        while self.held_back:
+            self._step_to_start()
+        self._await(self.children)
+        self.serving = True
+
+    def _await(self, children: list[Child]) -> None:
         deadline = time.monotonic() + START_TIMEOUT
-        while waiting := [child for child in self.children if not child.service.ready]:
-            if self.stopping:
-                raise ClusterError("stopped while starting")
+        while waiting := [child for child in children if not child.service.ready]:
             if time.monotonic() > deadline:
                 raise self._failure(waiting[0], f"was not ready after {START_TIMEOUT} s")
-            self._step()
-        self.serving = True
+            self._step_to_start()
+
+    def _step_to_start(self) -> None:
+        if self.stopping:
+            raise ClusterError("stopped while starting")
+        self._step()
 
     def serve(self) -> None:
         """Until told to stop, or until the home is deleted, since nobody could then tell us to."""
@@ -81,29 +105,34 @@ class Supervisor:
 
     def _step(self) -> None:
         """Start what is due, wait for something to happen, and record it."""
-        bus = self.children[0]
         before = repr(self.state.services)
-        pause = 2.0 if bus.service.ready else 0.005
+        pause = 0.005 if any(child.process and not child.service.ready for child in self.servers) else 2.0
+        has_bus = not self.held_back and (not self.servers or any(child.service.ready for child in self.servers))
         for child in self.children:
-            if not child.process and (child is bus or bus.service.ready):
+            if not child.process and (has_bus or child.service.name == programs.NATS):
                 if child.due <= time.monotonic():
                     self._spawn(child)
                     pause = 0
                 else:
                     pause = min(pause, child.due - time.monotonic())
         pipes = {child.ready_fd: child for child in self.children if child.ready_fd is not None}
-        for fd in select.select([self.wake, *pipes], [], [], max(pause, 0))[0]:
+        for fd in select.select([self.wake, *pipes, *([0] if self.held_back else [])], [], [], max(pause, 0))[0]:
             data = os.read(fd, 4096)
-            if fd in pipes:
+            if fd == 0:
+                self.held_back = not data
+                self.stopping |= not data
+            elif fd in pipes:
                 pipes[fd].service.ready = bool(data)
+                pipes[fd].service.metrics = data.decode() if data.startswith(b"http") else None
                 self._close_pipe(pipes[fd])
         for pid, code in reap():
             for child in self.children:
                 if child.process and child.process.pid == pid:
                     child.process.returncode = code
                     self._ended(child, f"was killed by signal {-code}" if code < 0 else f"exited with {code}")
-        if bus.process and not bus.service.ready:
-            bus.service.ready = self._bus_answers()
+        for child, server in zip(self.servers, self.state.servers, strict=True):
+            if child.process and not child.service.ready:
+                child.service.ready = _answers(server)
         try:
             if repr(self.state.services) != before:
                 self.state.save()
@@ -113,8 +142,7 @@ class Supervisor:
 
     def _spawn(self, child: Child) -> None:
         service = child.service
-        procs = Path(self.state.cgroups[cgroups.UNIFIED], cgroups.SERVICES, "cgroup.procs")
-        env = programs.environment(self.state, service.node)
+        env = programs.environment(self.state, service.node) | self.variables[service.label]
         child.started = time.monotonic()
         try:
             with contextlib.ExitStack() as stack:
@@ -136,7 +164,7 @@ class Supervisor:
                     stderr=log,
                     pass_fds=inherited,
                     start_new_session=True,
-                    preexec_fn=lambda: procs.write_text("0"),
+                    preexec_fn=self._enlist,
                 )
         except (OSError, subprocess.SubprocessError) as error:
             self._ended(child, f"could not be started ({error})")
@@ -144,6 +172,13 @@ class Supervisor:
             service.pid = child.process.pid
             service.restarts += self.serving
             note(f"started {service.label}, pid {service.pid}")
+
+    def _enlist(self) -> None:
+        """In a new service: see to it that it cannot be left behind."""
+        if self.state.cgroups:
+            Path(self.state.cgroups[cgroups.UNIFIED], cgroups.SERVICES, "cgroup.procs").write_text("0")
+        else:
+            linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def _ended(self, child: Child, how: str) -> None:
         """Only the service itself is replaced: what it started, such as keepers, lives on."""
@@ -165,16 +200,6 @@ class Supervisor:
         lines = path.read_bytes()[child.log_start :].decode(errors="replace").splitlines()[-12:]
         return ClusterError("\n  ".join([f"{child.service.label} {how}. The end of {path}:", *lines]))
 
-    def _bus_answers(self) -> bool:
-        """nats-server greets a client, by its name, once JetStream has recovered."""
-        try:
-            with socket.socket() as probe:
-                probe.settimeout(1)
-                probe.connect(("127.0.0.1", self.state.port))
-                return self.state.name.encode() in probe.recv(4096)
-        except OSError:
-            return False
-
     def _rotate_logs(self) -> None:
         """Copy and truncate, because a service's children hold its log open too."""
         for label in ("supervisor", *(service.label for service in self.state.services)):
@@ -190,9 +215,6 @@ def _isolate() -> None:
     linux.unshare(linux.CLONE_NEWNS)
     # No mount of ours reaches the host, while the host can still mount a store or unmount a disk.
     linux.mount("none", "/", flags=linux.MS_REC | MS_SLAVE)
-    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _report(text: str) -> None:
@@ -218,11 +240,16 @@ def supervise(home: Path) -> None:
 
 
 def _run(state: State, supervisor: Supervisor) -> None:
-    _isolate()
-    state.cgroups = cgroups.plan(state.name)
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    if state.nodes:  # nothing else needs root
+        _isolate()
+        state.cgroups = cgroups.plan(state.name)
     state.save()
     try:
-        cgroups.create(state.cgroups)
+        if state.cgroups:
+            cgroups.create(state.cgroups)
         supervisor.start()
     except BaseException:
         try:

@@ -41,23 +41,35 @@ def _wait(done: Callable[[], bool], seconds: float) -> bool:
         time.sleep(0.005)
 
 
-def _terminate(services: list[Service], cgroup: Path) -> None:
+def _members(top: Path | None) -> list[int]:
+    """A host without a node has no cgroup: its services are the supervisor's children, and die with it."""
+    if top:
+        return cgroups.members(top / cgroups.SERVICES)
+    return [int(pid) for pid in Path("/proc/thread-self/children").read_text().split()]
+
+
+def _terminate(services: list[Service], top: Path | None) -> None:
     with contextlib.ExitStack() as stack:
         pidfds = []
         for pid in (service.pid for service in services if service.pid):
             with contextlib.suppress(ProcessLookupError):
                 pidfd = os.pidfd_open(pid)
                 stack.callback(os.close, pidfd)
-                if pid in cgroups.members(cgroup):  # else the number has passed to a stranger
+                if pid in _members(top):  # else the number has passed to a stranger
                     signal.pidfd_send_signal(pidfd, signal.SIGTERM)
                     pidfds.append(pidfd)
-        _wait(lambda: len(select.select(pidfds, [], [], 0)[0]) == len(pidfds), GRACE)
+        if not _wait(lambda: len(select.select(pidfds, [], [], 0)[0]) == len(pidfds), GRACE):
+            for pidfd in pidfds:
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
 
 
-def _end_processes(state: State, top: Path) -> None:
+def _end_processes(state: State, top: Path | None) -> None:
     for last in (False, True):
         turn = [service for service in state.services if (service.name == programs.NATS) == last]
-        _terminate(turn, top / cgroups.SERVICES)
+        _terminate(turn, top)
+    if not top:
+        return
     cgroups.kill(top)
     if not _wait(lambda: not cgroups.populated(top), PATIENCE):
         raise ClusterError(f"processes in {top} are stuck in the kernel; run `dsec down` again later")
@@ -103,8 +115,7 @@ def _removed(top: Path) -> bool:
 
 def teardown(state: State) -> None:
     tops = {key: Path(top) for key, top in state.cgroups.items()}
-    if tops:
-        _end_processes(state, tops[cgroups.UNIFIED])
+    _end_processes(state, tops.get(cgroups.UNIFIED))
     problems = _sweep(state) if tops else []
     _unmount(state.run_dir)
     for top in tops.values():

@@ -1,0 +1,127 @@
+"""From a user's options to a home that a supervisor can run, and a bus that services can use."""
+
+import asyncio
+import json
+import math
+import os
+import re
+import shutil
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from dsec_cluster import ClusterError, addresses, bus, charter, credentials, joining, programs, tls
+from dsec_cluster.state import LOCK_FILE, Options, Server, State, make_directory, name_of, open_private, write_private
+
+
+def node_names(options: Options) -> list[str]:
+    """Where there are several hosts, a node is named for its own."""
+    name = options.name
+    if not name and (options.join or options.peers):
+        name = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().partition(".")[0]).strip("-_")
+    if name and options.nodes == 1:
+        return [name]
+    return [f"{name}-{number}" if name else f"n{number}" for number in range(options.nodes)]
+
+
+class Founding:
+    def __init__(self, home: Path, options: Options) -> None:
+        self._previous = State.load(home)
+        os.close(open_private(home / LOCK_FILE, os.O_RDONLY))
+        self.state = State(home, name_of(home), options, nodes=node_names(options))
+        self.shared = {name: os.environ[name] for name in charter.SHARED_VARIABLES if name in os.environ}
+        """Variables that are the same on every host."""
+        self._login: dict[str, str] = {}
+
+    def prepare(self, credential: str | None) -> None:
+        state = self.state
+        make_directory(state.home / "logs")
+        shutil.rmtree(state.run_dir, ignore_errors=True)  # a copied home brings one along
+        state.run_dir.mkdir(0o700)
+        for node in state.nodes:
+            (state.run_dir / node).mkdir(0o700)
+        if state.options.join:
+            variables = self._prepare_to_join(state.options.join, joining.parse(credential or ""))
+        else:
+            if credential:
+                joining.adopt_keys(state.keys_dir, joining.parse(credential).keys)
+            variables = self._prepare_to_serve(self._previous.servers if self._previous else [])
+        self._write_variables(variables)
+        state.save()
+
+    def _prepare_to_serve(self, previous: list[Server]) -> dict[str, dict[str, str]]:
+        state, options = self.state, self.state.options
+        if options.peers and not options.store:
+            raise ClusterError("several hosts need a store that all of them reach: give --store")
+        if options.peers and not (state.keys_dir / bus.ROUTE_PASSWORD).exists():
+            raise ClusterError("control hosts share their keys: give --credential from `dsec node credential --control`")
+        make_directory(state.keys_dir)
+        state.store = options.store or str(state.home / "store")
+        state.servers = addresses.plan(options, previous)
+        everywhere = addresses.of_bus(options, state.servers)
+        state.url, state.stream_replicas = addresses.url(everywhere, tls.wanted(options)), len(everywhere)
+        identity = tls.prepare(state)
+        granted = credentials.prepare(state)
+        bus.configure(state, identity, granted.server)
+        self._login = granted.node
+        return {**dict.fromkeys(programs.CONTROL, granted.environment), "gateway": {}}
+
+    def _prepare_to_join(self, url: str, credential: joining.Credential) -> dict[str, dict[str, str]]:
+        state = self.state
+        if not credential.login:
+            raise ClusterError("that credential is a control host's; `dsec node credential` prints a node's")
+        if state.keys_dir.exists():
+            raise ClusterError(f"{state.home} holds a cluster of its own; set DSEC_HOME to another directory")
+        self._login = credential.login
+        given, secure = addresses.parse_list(url), credential.tls or "tls://" in url.lower()
+        state.url = addresses.url(given, secure)
+        tls.trust(state, credential.ca)
+
+        async def ask() -> charter.Charter:
+            async with charter.connected(state, self._login) as client:
+                await charter.require_unused(client, state.nodes)
+                return await charter.fetch(client)
+
+        agreed = asyncio.run(ask())
+        if agreed.stream_replicas > 1:
+            state.url = addresses.url(list(dict.fromkeys(given + addresses.parse_list(agreed.url))), secure)
+        state.store, state.stream_replicas = state.options.store or agreed.store, agreed.stream_replicas
+        self.shared = agreed.variables
+        return {}
+
+    def _write_variables(self, by_name: dict[str, dict[str, str]]) -> None:
+        variables = {}
+        metrics = addresses.parse(self.state.options.metrics or addresses.LOOPBACK)
+        port = metrics.port or 0
+        for service in programs.services(self.state):
+            variables[service.label] = own = {**(self._login if service.node else by_name.get(service.name, {}))}
+            if service.name != programs.NATS:
+                own["DSEC_REPLICA"] = str(service.replica)
+                own["DSEC_METRICS"] = f"{addresses.Address(metrics.host)}:{port}"
+                port += bool(port)
+        write_private(self.state.run_dir / programs.VARIABLES, json.dumps(variables))
+
+    def open_bus(self, wanted: Callable[[], bool]) -> None:
+        """Once this host's servers listen: returns when JetStream works, or when it is no longer `wanted`."""
+
+        async def run() -> None:
+            work = asyncio.create_task(self._open_bus())
+            while wanted() and not work.done():
+                await asyncio.wait([work], timeout=0.05)
+            if wanted():
+                await work
+
+        if self.state.servers:
+            asyncio.run(run())
+
+    async def _open_bus(self) -> None:
+        state = self.state
+        if state.options.peers:
+            print(f"Waiting for the other control hosts of {state.options.peers}.", flush=True)
+        agreed = charter.Charter(
+            url=state.url, store=state.store, stream_replicas=state.stream_replicas, variables=self.shared
+        )
+        async with charter.connected(state, self._login) as client:
+            await charter.publish(client, agreed, math.inf if state.options.peers else 120)
+            if state.options.peers:
+                await charter.require_unused(client, state.nodes)
