@@ -85,7 +85,9 @@ def host_options(function: F) -> F:
     """What `up` and `node join` share."""
     return together(
         click.option("--detach", "-d", is_flag=True, help="Return once it is ready, and leave it running."),
-        click.option("--name", callback=_name, help="The node's name.  [default: n0; the host's, if there are several]"),
+        click.option(
+            "--name", callback=_name, help="The node's name.  [default: n0; the host's, if there are several]"
+        ),
         click.option(
             "--label",
             "labels",
@@ -99,7 +101,9 @@ def host_options(function: F) -> F:
             type=click.IntRange(min=1),
             help="The most on each node.  [default: what memory and process ids allow]",
         ),
-        click.option("--swap", callback=_swap_size, metavar="SIZE", help="Add a swap file, such as 16GiB, until `down`."),
+        click.option(
+            "--swap", callback=_swap_size, metavar="SIZE", help="Add a swap file, such as 16GiB, until `down`."
+        ),
         click.option(
             "--metrics",
             metavar="HOST[:PORT]",
@@ -144,7 +148,9 @@ def up(detach: bool, store: str | None, credential: str | None, **options: Any) 
         "--tls-ca needs --tls-cert": options["tls_ca"] and not certificate,
         "--no-tls leaves no use for --tls-cert": certificate and options["tls"] is False,
         "with --peers each host runs one server, so leave --servers out": options["peers"] and options["servers"] > 1,
-        "--replicas 0 needs --peers, since some host must run the services": not (options["replicas"] or options["peers"]),
+        "--replicas 0 needs --peers, since some host must run the services": not (
+            options["replicas"] or options["peers"]
+        ),
         "--swap, --label and --name are for a host with a node": not options["nodes"]
         and (options["swap"] or options["labels"] or options["name"]),
     }

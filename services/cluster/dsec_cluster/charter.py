@@ -15,8 +15,8 @@ from nats.js.api import StreamConfig
 from dsec_cluster import ClusterError
 from dsec_cluster.state import State
 from dsec_common import bus
-from dsec_common.settings import Settings
-from dsec_schemas import subjects, wire
+from dsec_common.settings import SERVICE_USER, Settings
+from dsec_schemas import dialing, subjects, wire
 
 T = TypeVar("T")
 STREAM = "DSEC_CLUSTER"
@@ -42,13 +42,14 @@ async def connected(state: State, login: dict[str, str]) -> AsyncIterator[Client
     async def note(error: Exception) -> None:
         failures.append(error)
 
-    client = Client()
+    options = bus.options(settings) | {"error_cb": note, "allow_reconnect": False, "max_reconnect_attempts": 1}
+    options |= {"user": SERVICE_USER, "password": settings.service_password, "tls": dialing.tls(state.url, state.ca)}
     deadline = time.monotonic() + CONNECT_PATIENCE
     while True:
         failures.clear()
+        client = Client()
         try:
-            changes = {"error_cb": note, "allow_reconnect": False, "max_reconnect_attempts": 1, "connect_timeout": 5}
-            await client.connect(**{"user": "_service", "password": settings.service_password} | bus.options(settings) | changes)
+            await client.connect(**options)
             break
         except (OSError, nats.errors.Error) as error:
             cause = failures[-1] if failures else error
@@ -58,7 +59,6 @@ async def connected(state: State, login: dict[str, str]) -> AsyncIterator[Client
                 raise ClusterError(f"the cluster at {state.url} does not accept this credential") from None
             if time.monotonic() > deadline:
                 raise ClusterError(f"no cluster answers at {state.url} ({cause or 'timed out'})") from None
-            client = Client()
             await asyncio.sleep(0.2)
     client.options.update(allow_reconnect=True, max_reconnect_attempts=-1)
     try:

@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -66,6 +67,7 @@ def _launch(state: State, variables: dict[str, str]) -> subprocess.Popen[bytes]:
 
 
 def _start(home: Path, options: Options, credential: str | None) -> subprocess.Popen[bytes]:
+    sys.modules["aiohttp"] = None  # type: ignore[assignment]  # nats-py would load it, for WebSockets
     from dsec_cluster.founding import Founding  # needs the [node] extra, which the doctor has only now found
 
     _clear(home)

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from dsec_cluster import ClusterError, addresses, bus, charter, credentials, joining, programs, tls
+from dsec_cluster import ClusterError, addresses, bus, charter, joining, programs, tls
 from dsec_cluster.state import LOCK_FILE, Options, Server, State, make_directory, name_of, open_private, write_private
 
 
@@ -54,14 +54,16 @@ class Founding:
         if options.peers and not options.store:
             raise ClusterError("several hosts need a store that all of them reach: give --store")
         if options.peers and not (state.keys_dir / bus.ROUTE_PASSWORD).exists():
-            raise ClusterError("control hosts share their keys: give --credential from `dsec node credential --control`")
+            raise ClusterError(
+                "control hosts share their keys: give --credential from `dsec node credential --control`"
+            )
         make_directory(state.keys_dir)
         state.store = options.store or str(state.home / "store")
         state.servers = addresses.plan(options, previous)
         everywhere = addresses.of_bus(options, state.servers)
         state.url, state.stream_replicas = addresses.url(everywhere, tls.wanted(options)), len(everywhere)
         identity = tls.prepare(state)
-        granted = credentials.prepare(state)
+        granted = joining.grant(state)
         bus.configure(state, identity, granted.server)
         self._login = granted.node
         return {**dict.fromkeys(programs.CONTROL, granted.environment), "gateway": {}}
@@ -90,16 +92,15 @@ class Founding:
         return {}
 
     def _write_variables(self, by_name: dict[str, dict[str, str]]) -> None:
-        variables = {}
         metrics = addresses.parse(self.state.options.metrics or addresses.LOOPBACK)
         port = metrics.port or 0
         for service in programs.services(self.state):
-            variables[service.label] = own = {**(self._login if service.node else by_name.get(service.name, {}))}
+            own = {**(self._login if service.node else by_name.get(service.name, {}))}
             if service.name != programs.NATS:
                 own["DSEC_REPLICA"] = str(service.replica)
                 own["DSEC_METRICS"] = f"{addresses.Address(metrics.host)}:{port}"
                 port += bool(port)
-        write_private(self.state.run_dir / programs.VARIABLES, json.dumps(variables))
+            write_private(programs.variables_file(self.state, service), json.dumps(own))
 
     def open_bus(self, wanted: Callable[[], bool]) -> None:
         """Once this host's servers listen: returns when JetStream works, or when it is no longer `wanted`."""

@@ -10,7 +10,6 @@ from dsec_cluster.state import Service, State
 
 NATS = "nats"
 CONTROL = ("lifecycle", "placement", "projects", "rollouts", "gateway")
-VARIABLES = "variables.json"
 SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/local/sbin", "/usr/sbin", "/sbin"])
 
 
@@ -33,17 +32,14 @@ def data_dir(state: State, number: int) -> Path:
     return state.home / "nats" / (f"server{number}" if state.servers[number].route_port else "")
 
 
-def command(state: State, service: Service) -> list[str]:
-    if service.name != NATS:
-        return python(f"dsec_{service.name}")
-    config, data = config_file(state, service.replica), data_dir(state, service.replica)
+def server_command(state: State, number: int) -> list[str]:
+    config, data = config_file(state, number), data_dir(state, number)
     return ["nats-server", "--config", str(config), "--jetstream", "--store_dir", str(data)]
 
 
-def read_variables(state: State) -> dict[str, dict[str, str]]:
-    """What is for one service alone, such as its login, by its label."""
-    variables: dict[str, dict[str, str]] = json.loads((state.run_dir / VARIABLES).read_bytes())
-    return variables
+def variables_file(state: State, service: Service) -> Path:
+    """What is for one service alone, such as its login."""
+    return state.run_dir / f"{service.label}.json"
 
 
 def environment(state: State, node: str | None) -> dict[str, str]:

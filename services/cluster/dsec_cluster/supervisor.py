@@ -1,10 +1,11 @@
-"""The process that holds a home and keeps its services running. It stays small: no pydantic, no asyncio.
+"""The process that holds a home and keeps its services running. They are forks of it, so it has no thread.
 
 It starts the bus's servers, says `LISTENING` on its standard output, and holds the services back until a byte comes
 on its standard input. Then it says `READY`. In place of either it gives the reason why not.
 """
 
 import contextlib
+import json
 import os
 import resource
 import select
@@ -17,7 +18,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec_cluster import ClusterError, cgroups, programs, swap
+from dsec_cluster import ClusterError, cgroups, forking, programs, swap
 from dsec_cluster.state import Server, Service, State, become_supervisor, open_private
 from dsec_cluster.teardown import reap, teardown
 from dsec_common import linux
@@ -68,7 +69,6 @@ class Supervisor:
         self.state = state
         self.children = [Child(service) for service in state.services]
         self.servers = [child for child in self.children if child.service.name == programs.NATS]
-        self.variables = programs.read_variables(state)
         self.held_back = True
         self.serving = False
         self.stopping = False
@@ -79,6 +79,9 @@ class Supervisor:
             signal.signal(number, lambda *_: setattr(self, "stopping", True))
 
     def start(self) -> None:
+        for child in self.servers:
+            self._spawn(child)
+        forking.preload()  # while the servers start
         self._await(self.servers)
         os.write(1, LISTENING.encode())
         while self.held_back:
@@ -109,7 +112,7 @@ class Supervisor:
         pause = 0.005 if any(child.process and not child.service.ready for child in self.servers) else 2.0
         has_bus = not self.held_back and (not self.servers or any(child.service.ready for child in self.servers))
         for child in self.children:
-            if not child.process and (has_bus or child.service.name == programs.NATS):
+            if not child.service.pid and (has_bus or child.service.name == programs.NATS):
                 if child.due <= time.monotonic():
                     self._spawn(child)
                     pause = 0
@@ -127,8 +130,9 @@ class Supervisor:
                 self._close_pipe(pipes[fd])
         for pid, code in reap():
             for child in self.children:
-                if child.process and child.process.pid == pid:
-                    child.process.returncode = code
+                if child.service.pid == pid:
+                    if child.process:
+                        child.process.returncode = code
                     self._ended(child, f"was killed by signal {-code}" if code < 0 else f"exited with {code}")
         for child, server in zip(self.servers, self.state.servers, strict=True):
             if child.process and not child.service.ready:
@@ -142,7 +146,7 @@ class Supervisor:
 
     def _spawn(self, child: Child) -> None:
         service = child.service
-        env = programs.environment(self.state, service.node) | self.variables[service.label]
+        env = programs.environment(self.state, service.node)
         child.started = time.monotonic()
         try:
             with contextlib.ExitStack() as stack:
@@ -150,26 +154,25 @@ class Supervisor:
                     open(open_private(self.state.log(service.label), os.O_WRONLY | os.O_APPEND), "ab")
                 )
                 child.log_start = log.tell()
-                inherited = []
-                if service.name != programs.NATS:
+                if service.name == programs.NATS:
+                    child.process = subprocess.Popen(
+                        programs.server_command(self.state, service.replica),
+                        env=env,
+                        stdin=subprocess.DEVNULL,
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,
+                        preexec_fn=self._enlist,
+                    )
+                    service.pid = child.process.pid
+                else:
                     child.ready_fd, ready = os.pipe()
                     stack.callback(os.close, ready)
-                    env["DSEC_READY_FD"] = str(ready)
-                    inherited.append(ready)
-                child.process = subprocess.Popen(
-                    programs.command(self.state, service),
-                    env=env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=inherited,
-                    start_new_session=True,
-                    preexec_fn=self._enlist,
-                )
+                    module = f"dsec_{service.name}"
+                    service.pid = forking.start(module, env, log.fileno(), ready, lambda: self._enter(service))
         except (OSError, subprocess.SubprocessError) as error:
             self._ended(child, f"could not be started ({error})")
         else:
-            service.pid = child.process.pid
             service.restarts += self.serving
             note(f"started {service.label}, pid {service.pid}")
 
@@ -179,6 +182,11 @@ class Supervisor:
             Path(self.state.cgroups[cgroups.UNIFIED], cgroups.SERVICES, "cgroup.procs").write_text("0")
         else:
             linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def _enter(self, service: Service) -> None:
+        """The fork reads its own login, so that none is in the memory that all of them start with."""
+        self._enlist()
+        os.environ.update(json.loads(programs.variables_file(self.state, service).read_bytes()))
 
     def _ended(self, child: Child, how: str) -> None:
         """Only the service itself is replaced: what it started, such as keepers, lives on."""
