@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -24,6 +25,8 @@ SUBJECT = f"dsec.{subjects.SYSTEM}.cluster.charter"
 SHARED_VARIABLES = ("DSEC_NODE_TIMEOUT",)
 CONNECT_PATIENCE = 10
 
+logging.getLogger("asyncio").setLevel(logging.ERROR)  # it warns of how nats-py closes a TLS connection
+
 
 class Charter(wire.Message):
     url: str
@@ -42,7 +45,8 @@ async def connected(state: State, login: dict[str, str]) -> AsyncIterator[Client
     async def note(error: Exception) -> None:
         failures.append(error)
 
-    options = bus.options(settings) | {"error_cb": note, "allow_reconnect": False, "max_reconnect_attempts": 1}
+    options = bus.options(settings)
+    options |= {"error_cb": note, "allow_reconnect": False, "max_reconnect_attempts": 1}
     options |= {"user": SERVICE_USER, "password": settings.service_password, "tls": dialing.tls(state.url, state.ca)}
     deadline = time.monotonic() + CONNECT_PATIENCE
     while True:
@@ -99,8 +103,8 @@ async def fetch(client: Client) -> Charter:
 
 
 async def require_unused(client: Client, nodes: list[str]) -> None:
-    """Two nodes of one name would share its orders. A node's imagefs answers any request, if only with an error."""
+    """Two nodes of one name would share its orders."""
     for node in nodes:
         with contextlib.suppress(bus.Unanswered):
-            await bus.send(client, subjects.node_images(node, "ping"), b"", 3)
+            await bus.send(client, subjects.node_images(node, "folder"), b"", 3)
             raise ClusterError(f"the cluster already has a node named {node}; choose another with --name")

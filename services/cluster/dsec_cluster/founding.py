@@ -47,6 +47,7 @@ class Founding:
                 joining.adopt_keys(state.keys_dir, joining.parse(credential).keys)
             variables = self._prepare_to_serve(self._previous.servers if self._previous else [])
         self._write_variables(variables)
+        write_private(programs.login_file(state), json.dumps(self._login))
         state.save()
 
     def _prepare_to_serve(self, previous: list[Server]) -> dict[str, dict[str, str]]:
@@ -54,9 +55,7 @@ class Founding:
         if options.peers and not options.store:
             raise ClusterError("several hosts need a store that all of them reach: give --store")
         if options.peers and not (state.keys_dir / bus.ROUTE_PASSWORD).exists():
-            raise ClusterError(
-                "control hosts share their keys: give --credential from `dsec node credential --control`"
-            )
+            raise ClusterError("--peers needs --credential, which `dsec node credential --control` prints")
         make_directory(state.keys_dir)
         state.store = options.store or str(state.home / "store")
         state.servers = addresses.plan(options, previous)
@@ -100,6 +99,8 @@ class Founding:
                 own["DSEC_REPLICA"] = str(service.replica)
                 own["DSEC_METRICS"] = f"{addresses.Address(metrics.host)}:{port}"
                 port += bool(port)
+            if service.name == "gateway" and service.replica:
+                own["DSEC_HOME"] = ""
             write_private(programs.variables_file(self.state, service), json.dumps(own))
 
     def open_bus(self, wanted: Callable[[], bool]) -> None:

@@ -42,6 +42,11 @@ def variables_file(state: State, service: Service) -> Path:
     return state.run_dir / f"{service.label}.json"
 
 
+def login_file(state: State) -> Path:
+    """The variables with which a node logs in."""
+    return state.run_dir / "login.json"
+
+
 def environment(state: State, node: str | None) -> dict[str, str]:
     """A service's settings, over any other `DSEC_*` that this process inherited."""
     settings = {

@@ -1,10 +1,11 @@
 """`python -m dsec_cluster.simulate HOME ARGUMENTS`: become simulated nodes of the cluster that runs in a home."""
 
+import json
 import os
 import sys
 from pathlib import Path
 
-from dsec_cluster import ClusterError, credentials, programs
+from dsec_cluster import ClusterError, programs
 from dsec_cluster.state import State, supervisor_pid
 
 
@@ -12,7 +13,7 @@ def main(home: Path, arguments: list[str]) -> None:
     state = State.load(home)
     if not state or supervisor_pid(home) is None:
         raise ClusterError(f"simulated nodes join the cluster in DSEC_HOME, and none is running in {home}")
-    granted = credentials.environment(state)
+    granted = json.loads(programs.login_file(state).read_bytes())
     command = [*programs.python("dsec_nodeagent.simulated"), *arguments]
     os.execve(command[0], command, programs.environment(state, None) | granted)
 

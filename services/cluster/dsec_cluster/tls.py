@@ -31,7 +31,8 @@ def _make(subject: str, extensions: list[str], *signer: str | Path) -> tuple[str
     """A new certificate and its key."""
     with tempfile.TemporaryDirectory() as directory:
         certificate, key = Path(directory, "certificate"), Path(directory, "key")
-        command = ["openssl", *_NEW, "-days", "3650", "-subj", f"/CN={subject}", "-out", certificate, "-keyout", key]
+        command: list[str | Path] = ["openssl", *_NEW, "-days", "3650", "-subj", f"/CN={subject}"]
+        command += ["-out", certificate, "-keyout", key]
         for extension in ("subjectKeyIdentifier=hash", *extensions):
             command += ["-addext", extension]
         try:
