@@ -13,7 +13,7 @@ import pytest
 from dsec_cluster.supervisor import back_off
 from tests.waiting import eventually
 
-SERVICES = ["nats", "lifecycle", "placement", "rollouts", "imagefs", "nodeagent"]
+SERVICES = ["nats", "lifecycle", "placement", "projects", "rollouts", "gateway", "imagefs", "nodeagent"]
 
 
 def processes(status):
@@ -175,9 +175,8 @@ def test_a_second_up_changes_nothing(cluster):
     assert cluster.status()["supervisor"] == before["supervisor"]
 
 
-def test_the_supervisor_stays_small(cluster):
-    maps = Path(f"/proc/{cluster.status()['supervisor']}/maps").read_text()
-    assert "pydantic" not in maps and "uvloop" not in maps
+def test_the_supervisor_can_fork_safely(cluster):
+    assert len(os.listdir(f"/proc/{cluster.status()['supervisor']}/task")) == 1
 
 
 def test_doctor_names_what_is_missing_and_the_remedy(cluster, tmp_path):

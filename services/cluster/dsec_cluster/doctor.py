@@ -100,9 +100,8 @@ def _for_node() -> Iterator[Finding]:
 
 def require(node: bool, server: bool) -> None:
     if lacks := [f"{item.need}: {item.remedy}" for item in examine(node, server) if item.vital and not item.met]:
-        raise ClusterError(
-            "\n  ".join([f"this host cannot run {'a node' if node else 'the services'}. It lacks:", *lacks])
-        )
+        what = "a node" if node else "the services"
+        raise ClusterError("\n  ".join([f"this host cannot run {what}. It lacks:", *lacks]))
 
 
 def report(store: str | None) -> bool:

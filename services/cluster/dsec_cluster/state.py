@@ -147,11 +147,12 @@ def open_private(path: Path, flags: int) -> int:
     return fd
 
 
-def write_private(path: Path, text: str) -> None:
+def write_private(path: Path, text: str, mode: int = 0o600) -> None:
     """Replace a file in one step, so that a reader never sees half of it."""
     draft = path.with_name(f".{path.name}.new")
     with open(open_private(draft, os.O_WRONLY | os.O_TRUNC), "w", encoding="utf-8") as file:
         file.write(text)
+        os.fchmod(file.fileno(), mode)
     draft.replace(path)
 
 

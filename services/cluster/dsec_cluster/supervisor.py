@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsec_cluster import ClusterError, cgroups, forking, programs, swap
-from dsec_cluster.state import Server, Service, State, become_supervisor, open_private
+from dsec_cluster.state import Server, Service, State, become_supervisor, open_private, write_private
 from dsec_cluster.teardown import reap, teardown
 from dsec_common import linux
 
@@ -28,6 +28,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 START_TIMEOUT = 120
 STEADY = 10
 """A service that has run for this many seconds is no longer one that keeps dying."""
+TARGETS_FILE = "prometheus.json"
 MAX_LOG = 32 * 2**20
 MS_SLAVE = 0x80000
 
@@ -39,7 +40,8 @@ def back_off(deaths: int) -> float:
 
 def note(text: str) -> None:
     with contextlib.suppress(OSError):  # a full disk must not end the supervisor
-        os.write(2, os.fsencode(f"{time.strftime('%F %T')} {text}\n"))
+        line = {"time": time.strftime("%FT%TZ", time.gmtime()), "level": "info", "service": "supervisor"}
+        os.write(2, f"{json.dumps({**line, 'message': text})}\n".encode())
 
 
 def _answers(server: Server) -> bool:
@@ -140,6 +142,7 @@ class Supervisor:
         try:
             if repr(self.state.services) != before:
                 self.state.save()
+                self._list_targets()
             self._rotate_logs()
         except OSError as error:
             note(f"cannot write to the home: {error}")
@@ -207,6 +210,17 @@ class Supervisor:
         path = self.state.log(child.service.label)
         lines = path.read_bytes()[child.log_start :].decode(errors="replace").splitlines()[-12:]
         return ClusterError("\n  ".join([f"{child.service.label} {how}. The end of {path}:", *lines]))
+
+    def _list_targets(self) -> None:
+        """For Prometheus's `file_sd_configs`."""
+        targets = []
+        for service in self.state.services:
+            if service.metrics:
+                which = {"node": service.node} if service.node else {"replica": str(service.replica)}
+                labels = {"service": service.name, **which}
+                targets.append({"targets": [service.metrics.partition("://")[2]], "labels": labels})
+        if self.state.at_home:
+            write_private(self.state.home / TARGETS_FILE, json.dumps(targets, indent=1), 0o644)
 
     def _rotate_logs(self) -> None:
         """Copy and truncate, because a service's children hold its log open too."""
