@@ -132,6 +132,7 @@ def _file_option(name: str, meaning: str) -> Callable[[F], F]:
 @click.option("--replicas", type=click.IntRange(0, 64), default=1, show_default=True, help="Of each control service.")
 @click.option("--servers", type=click.Choice(["1", "3"]), default="1", show_default=True, help="NATS servers here.")
 @click.option("--listen", metavar="HOST[:PORT]", help="The bus's address.  [default: 127.0.0.1, and a free port]")
+@click.option("--http", metavar="HOST[:PORT]", help="The gateway's address.  [default: beside the bus]")
 @click.option("--advertise", metavar="HOST", help="What others call this host, if not the address of --listen.")
 @click.option("--peers", metavar="A,B,C", help="The three control hosts of the cluster, this one among them.")
 @click.option("--credential", callback=read_credential, help="From `dsec node credential --control`, or its file.")

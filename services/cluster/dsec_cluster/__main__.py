@@ -24,6 +24,7 @@ def status(home: Path) -> dict[str, Any]:
         "home": str(home),
         "url": state.url,
         "store": state.store,
+        "http_url": state.http_url,
         "ca": state.ca,
         "stream_replicas": state.stream_replicas,
         "swap": state.options.swap,

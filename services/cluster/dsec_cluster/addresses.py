@@ -16,6 +16,8 @@ LOOPBACK = "127.0.0.1"
 USUAL_PORT = 4222
 ROUTE_OFFSET = 2000
 """A server takes routes from other hosts on its client port plus this."""
+HTTP_OFFSET = 4200
+"""The gateway's port, likewise."""
 PORTS = range(14222, 30000)
 """Below the ephemeral range, so that no outgoing connection takes the port while nats-server restarts."""
 
@@ -97,7 +99,7 @@ def _is_free(address: Address) -> bool:
 
 def _claim(host: str, port: int) -> int:
     if port > 65535 or not _is_free(Address(host, port)):
-        raise ClusterError(f"cannot listen on {Address(host, port)}: it is not free; give --listen another port")
+        raise ClusterError(f"cannot listen on {Address(host, port)}: it is not free; choose another port")
     return port
 
 
@@ -130,6 +132,18 @@ def plan(options: Options, previous: list[Server]) -> list[Server]:
         route_port = _choose(LOOPBACK, None, candidates) if options.servers > 1 else None
         servers.append(Server(f"dsec-{number}", host, port, route_port))
     return servers
+
+
+def of_gateway(options: Options, servers: list[Server], previous_url: str | None) -> Address:
+    """Where the gateway's replicas listen, all on one port."""
+    own = listening(options)
+    host, port = parse(options.http) if options.http else Address(own.host)
+    if port or own.port or not own.is_loopback:
+        return Address(host, _claim(host, port or servers[0].port + HTTP_OFFSET))
+    taken = {port for server in servers for port in (server.port, server.route_port)}
+    before = urlsplit(previous_url or "").port
+    candidates = (port for port in random.sample(PORTS, 100) if port not in taken)
+    return Address(host, _choose(host, None if before in taken else before, candidates))
 
 
 def of_bus(options: Options, servers: list[Server]) -> list[Address]:

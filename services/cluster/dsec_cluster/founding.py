@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dsec_cluster import ClusterError, addresses, bus, charter, joining, programs, tls
-from dsec_cluster.state import LOCK_FILE, Options, Server, State, make_directory, name_of, open_private, write_private
+from dsec_cluster.state import LOCK_FILE, Options, State, make_directory, name_of, open_private, write_private
 
 
 def node_names(options: Options) -> list[str]:
@@ -45,12 +45,12 @@ class Founding:
         else:
             if credential:
                 joining.adopt_keys(state.keys_dir, joining.parse(credential).keys)
-            variables = self._prepare_to_serve(self._previous.servers if self._previous else [])
+            variables = self._prepare_to_serve(self._previous or state)
         self._write_variables(variables)
         write_private(programs.login_file(state), json.dumps(self._login))
         state.save()
 
-    def _prepare_to_serve(self, previous: list[Server]) -> dict[str, dict[str, str]]:
+    def _prepare_to_serve(self, previous: State) -> dict[str, dict[str, str]]:
         state, options = self.state, self.state.options
         if options.peers and not options.store:
             raise ClusterError("several hosts need a store that all of them reach: give --store")
@@ -58,14 +58,25 @@ class Founding:
             raise ClusterError("--peers needs --credential, which `dsec node credential --control` prints")
         make_directory(state.keys_dir)
         state.store = options.store or str(state.home / "store")
-        state.servers = addresses.plan(options, previous)
+        state.servers = addresses.plan(options, previous.servers)
         everywhere = addresses.of_bus(options, state.servers)
         state.url, state.stream_replicas = addresses.url(everywhere, tls.wanted(options)), len(everywhere)
         identity = tls.prepare(state)
+        gateway = self._prepare_gateway(identity, previous.http_url) if options.replicas else {}
         granted = joining.grant(state)
         bus.configure(state, identity, granted.server)
         self._login = granted.node
-        return {**dict.fromkeys(programs.CONTROL, granted.environment), "gateway": {}}
+        return {**dict.fromkeys(programs.CONTROL, granted.environment), "gateway": gateway}
+
+    def _prepare_gateway(self, identity: tls.Identity | None, previous_url: str | None) -> dict[str, str]:
+        state = self.state
+        listen = addresses.of_gateway(state.options, state.servers, previous_url)
+        if not (listen.is_loopback or identity or state.options.tls is False):
+            raise ClusterError(f"tokens would reach {listen} unencrypted; add --tls, or --no-tls if that is meant")
+        known_as = addresses.advertised(state.options) if listen.ip and listen.ip.is_unspecified else listen.host
+        state.http_url = f"{'https' if identity else 'http'}://{addresses.Address(known_as, listen.port)}"
+        variables = {"DSEC_HTTP_LISTEN": str(listen), "DSEC_HTTP_URL": state.http_url}
+        return variables | ({"DSEC_TLS_CERT": identity.certificate, "DSEC_TLS_KEY": identity.key} if identity else {})
 
     def _prepare_to_join(self, url: str, credential: joining.Credential) -> dict[str, dict[str, str]]:
         state = self.state
@@ -97,10 +108,9 @@ class Founding:
             own = {**(self._login if service.node else by_name.get(service.name, {}))}
             if service.name != programs.NATS:
                 own["DSEC_REPLICA"] = str(service.replica)
+            if service.name not in (programs.NATS, "gateway"):
                 own["DSEC_METRICS"] = f"{addresses.Address(metrics.host)}:{port}"
                 port += bool(port)
-            if service.name == "gateway" and service.replica:
-                own["DSEC_HOME"] = ""
             write_private(programs.variables_file(self.state, service), json.dumps(own))
 
     def open_bus(self, wanted: Callable[[], bool]) -> None:

@@ -24,7 +24,7 @@ def python(module: str) -> list[str]:
 
 
 def config_file(state: State, number: int) -> Path:
-    return state.run_dir / f"nats.{number}.conf"
+    return state.run_dir / f"nats{number or ''}.conf"
 
 
 def data_dir(state: State, number: int) -> Path:

@@ -39,6 +39,7 @@ class Options:
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_ca: str | None = None
+    http: str | None = None
     metrics: str | None = None
     join: str | None = None
     """The address of the cluster that this host joins, having no server of its own."""
@@ -76,6 +77,7 @@ class State:
     options: Options
     url: str = ""
     """Every server of the bus, with commas between."""
+    http_url: str | None = None
     ca: str | None = None
     """The file with the authority that the bus's clients trust."""
     store: str = ""

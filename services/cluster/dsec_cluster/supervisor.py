@@ -129,6 +129,8 @@ class Supervisor:
             elif fd in pipes:
                 pipes[fd].service.ready = bool(data)
                 pipes[fd].service.metrics = data.decode() if data.startswith(b"http") else None
+                if pipes[fd].service.name == "gateway":
+                    pipes[fd].service.metrics = self.state.http_url
                 self._close_pipe(pipes[fd])
         for pid, code in reap():
             for child in self.children:
@@ -215,10 +217,11 @@ class Supervisor:
         """For Prometheus's `file_sd_configs`."""
         targets = []
         for service in self.state.services:
-            if service.metrics:
+            if service.metrics and not (service.name == "gateway" and service.replica):  # they share a port
                 which = {"node": service.node} if service.node else {"replica": str(service.replica)}
                 labels = {"service": service.name, **which}
-                targets.append({"targets": [service.metrics.partition("://")[2]], "labels": labels})
+                scheme, _, address = service.metrics.partition("://")
+                targets.append({"targets": [address], "labels": labels | {"__scheme__": scheme}})
         if self.state.at_home:
             write_private(self.state.home / TARGETS_FILE, json.dumps(targets, indent=1), 0o644)
 

@@ -56,6 +56,8 @@ def authority(keys_dir: Path) -> Path:
 def _issue(state: State) -> Identity:
     """Made anew at each start, for the names that the host then has. A server is a client too, on a route."""
     hosts = {addresses.advertised(state.options), addresses.listening(state.options).host, addresses.LOOPBACK}
+    if state.options.http:
+        hosts.add(addresses.parse(state.options.http).host)
     names = sorted(f"{'IP' if addresses.Address(host).ip else 'DNS'}:{host}" for host in {*hosts, "localhost"})
     uses = [
         "basicConstraints=critical,CA:FALSE",
