@@ -16,7 +16,7 @@ from nats.js.api import StreamConfig
 from dsec_cluster import ClusterError
 from dsec_cluster.state import State
 from dsec_common import bus
-from dsec_common.settings import SERVICE_USER, Settings
+from dsec_common.settings import Settings
 from dsec_schemas import dialing, subjects, wire
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ async def connected(state: State, login: dict[str, str]) -> AsyncIterator[Client
 
     options = bus.options(settings)
     options |= {"error_cb": note, "allow_reconnect": False, "max_reconnect_attempts": 1}
-    options |= {"user": SERVICE_USER, "password": settings.service_password, "tls": dialing.tls(state.url, state.ca)}
+    options |= dialing.login(settings.service_password) | {"tls": dialing.tls(state.url, state.ca)}
     deadline = time.monotonic() + CONNECT_PATIENCE
     while True:
         failures.clear()

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from dsec_cluster import ClusterError, addresses, bus, charter, joining, programs, tls
+from dsec_cluster import ClusterError, addresses, bus, charter, credentials, joining, programs, tls
 from dsec_cluster.state import LOCK_FILE, Options, State, make_directory, name_of, open_private, write_private
 
 
@@ -63,7 +63,7 @@ class Founding:
         state.url, state.stream_replicas = addresses.url(everywhere, tls.wanted(options)), len(everywhere)
         identity = tls.prepare(state)
         gateway = self._prepare_gateway(identity, previous.http_url) if options.replicas else {}
-        granted = joining.grant(state)
+        granted = credentials.prepare(state)
         bus.configure(state, identity, granted.server)
         self._login = granted.node
         return {**dict.fromkeys(programs.CONTROL, granted.environment), "gateway": gateway}

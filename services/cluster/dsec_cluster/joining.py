@@ -5,12 +5,10 @@ A node's holds a service's login and the authority to trust. A control host's ho
 
 import base64
 import dataclasses
-import hashlib
 import json
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from dsec_cluster import ClusterError, bus, credentials, tls
 from dsec_cluster.state import Options, State, make_directory, write_private
@@ -61,18 +59,6 @@ def adopt_keys(keys_dir: Path, keys: dict[str, str]) -> None:
         write_private(keys_dir / Path(name).name, keys[name])
 
 
-def grant(state: State) -> Any:
-    """With a service password that stays the same from one start to the next."""
-    granted: Any = credentials.prepare(state)
-    if not hasattr(granted, "node"):
-        password = hashlib.sha256(bus.route_password(state.keys_dir).encode()).hexdigest()
-        granted.server["authorization"]["users"][0]["password"] = password
-        granted.node = granted.environment = {"DSEC_SERVICE_PASSWORD": password}
-        access = json.loads((state.home / ACCESS_FILE).read_bytes())
-        write_private(state.home / ACCESS_FILE, json.dumps({**access, "ca": state.ca}))
-    return granted
-
-
 def issue(home: Path, control: bool) -> Credential:
     """A control host's credential may come before the first start, because three hosts need it to start at all."""
     started = State.load(home)
@@ -80,7 +66,7 @@ def issue(home: Path, control: bool) -> Credential:
     if state.options.join or not (control or state.keys_dir.is_dir()):
         raise ClusterError(f"{home} has no cluster's keys; run this where `dsec up` runs")
     make_directory(state.keys_dir)
-    granted = grant(state)
+    granted = credentials.prepare(state)
     if not started:
         (home / ACCESS_FILE).unlink()  # it has no address yet
     if control:
