@@ -22,7 +22,7 @@ class Body(wire.Model):
 
 async def read(request: web.Request, limit: int = MAX_JSON) -> bytes:
     """The limit holds after decompression."""
-    parts, size = [], 0
+    parts, size = list[bytes](), 0
     while max(size, request.content_length or 0) <= limit:
         if not (part := await request.content.readany()):
             return b"".join(parts)

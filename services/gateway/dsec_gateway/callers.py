@@ -85,8 +85,8 @@ def credential(request: web.Request) -> str:
 
 async def client_of(request: web.Request) -> AsyncClient:
     """The caller's client, which stays open until the request ends."""
-    if caller := request.get(_CALLER):
-        return caller.client
+    if _CALLER in request:
+        return request[_CALLER].client
     token = token_of(credential(request)).strip()
     if not (token and token.isascii() and token.isprintable()):  # without one, the SDK would look for its own
         raise Refusal(401, "send a token as `Authorization: Bearer` or `X-API-Key`; `dsec env` prints one")
