@@ -42,14 +42,22 @@ class Command(Model):
 
 
 class FileCall(Model):
-    """`upload` takes, and `download`, `list` and `stat` give, the stream of `dsec_schemas.tree`."""
+    """`upload` takes, and `download`, `list` and `stat` give, the stream of `dsec_schemas.tree`.
 
-    kind: Literal["read", "write", "list", "stat", "realpath", "remove", "mkdir", "rename", "upload", "download"]
+    `dsec_schemas.details` has the streams of `describe` and `watch`.
+    """
+
+    kind: Literal[
+        "read", "write", "list", "stat", "realpath", "remove", "mkdir", "rename", "upload", "download",
+        "describe", "set_attributes", "watch",
+    ]  # fmt: skip
     path: PathText
     user: User | None = None
     mode: int | None = Field(None, ge=0, le=0o7777)
     recursive: bool = False
     to: PathText | None = None
+    depth: int | None = Field(None, ge=0)
+    attributes: dict[Text, str | None] | None = None
 
 
 class Connect(Model):
@@ -207,6 +215,41 @@ class Progress(Message):
     stdout_size: int = 0
     exit: Exit | None = None
     """Present once the operation has ended and this reply holds the last of its output."""
+    pid: int | None = None
+    """Inside the sandbox. In the answer to a command's `Start` with `detach`."""
+
+
+class Running(Model):
+    """A spawned command, or a watch."""
+
+    op: OperationId
+    action: AnyAction
+    pid: int | None = None
+    printed: tuple[int, int]
+    read: tuple[int, int]
+    """The offsets that its last reader had reached."""
+
+
+class Processes(Message):
+    """The answer to `processes`, which resumes no paused sandbox."""
+
+    items: list[Running]
+
+
+class SetLifetime(Request):
+    """`lifetime`. With `seconds`, the sandbox runs for that long from now, and idling no longer ends it."""
+
+    seconds: float | None = Field(None, ge=0, le=LONGEST)
+    then: Literal["stop", "pause"] | None = None
+    """By default as it was, and at first `stop`."""
+
+
+class Life(Message):
+    """The answer to `lifetime`, which resumes no paused sandbox."""
+
+    left: float | None = None
+    then: Literal["stop", "pause"] = "stop"
+    paused: bool
 
 
 class Write(Request):

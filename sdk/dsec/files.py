@@ -1,4 +1,4 @@
-"""A sandbox's files. Paths are resolved inside it, from its working directory, with its user's rights."""
+"""A sandbox's files. Paths are resolved inside it, from its working directory or `~`, with its user's rights."""
 
 import asyncio
 import builtins
@@ -8,13 +8,16 @@ import io
 import os
 import posixpath
 import stat
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dsec.blocking import Blocking, blocking, iterating
+from dsec.blocking import Blocking, blocking, blocking_as, iterating
 from dsec.channel import Channel, Data
+from dsec.file_details import Details, described
+from dsec.opening import opening
+from dsec.watch import AsyncWatch, Watch
 from dsec_schemas import errors, tree, wire
 from dsec_schemas.fields import GIB
 from dsec_schemas.operations import FileCall
@@ -25,6 +28,7 @@ Progress = Callable[[int], object]
 
 MAX_READ, MAX_DOWNLOAD = 2 * GIB, 64 * GIB
 """Sandboxed code can make a sparse file of any size, so what comes back is capped unless the caller says more."""
+MAX_DESCRIPTION = GIB // 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +115,10 @@ class AsyncFiles:
                     yield block
 
     async def read(self, path: Path, *, user: str | None = None, max_size: int = MAX_READ) -> bytes:
-        return b"".join([block async for block in self._blocks(_call("read", path, user), max_size)])
+        content = io.BytesIO()
+        async for block in self._blocks(_call("read", path, user), max_size):
+            content.write(block)
+        return content.getvalue()
 
     async def read_text(self, path: Path, *, user: str | None = None, max_size: int = MAX_READ) -> str:
         """As UTF-8; undecodable bytes are replaced."""
@@ -120,6 +127,54 @@ class AsyncFiles:
     async def write(self, path: Path, data: Data, *, mode: int | None = None, user: str | None = None) -> None:
         """Makes the directories above it too. Text is written as UTF-8."""
         await self._channel.run(_call("write", path, user, mode=mode), data)
+
+    async def write_from(self, path: Path, blocks: AsyncIterable[bytes], *, user: str | None = None) -> None:
+        """Like `write`, for data of any size. A replay does not compare the data."""
+        pending = bytearray()
+        with contextlib.ExitStack() as stack:
+            op = None
+            async for block in blocks:
+                pending += block
+                if len(pending) >= wire.CHUNK:
+                    if not op:
+                        op = stack.enter_context(await self._channel.operation(_call("write", path, user)))
+                        await op.start(more_input=True, detach=True)
+                    if not await op.write(memoryview(pending[: (whole := len(pending) - len(pending) % wire.CHUNK)])):
+                        break
+                    del pending[:whole]
+            if op:
+                await op.write(memoryview(pending), close=True)
+                await op.collect()
+            else:
+                await self.write(path, pending, user=user)
+
+    async def describe(self, path: Path, *, user: str | None = None) -> Details:
+        """More than `stat` tells."""
+        return (await self.walk(path, depth=0, user=user))[0]
+
+    async def walk(self, path: Path = ".", *, depth: int = 1, user: str | None = None) -> builtins.list[Details]:
+        """What a directory holds, `depth` levels down, each directory before its content. No link below is followed."""
+        blocks = self._blocks(_call("describe", path, user, depth=depth), None)
+        data = bytearray()
+        async with contextlib.aclosing(blocks):
+            async for block in blocks:
+                data += block
+                if len(data) > MAX_DESCRIPTION:
+                    raise errors.QuotaExceeded(f"the listing passes {MAX_DESCRIPTION:,} bytes; ask for less depth")
+        return [details for _, _, details in described(bytes(data)) if details]
+
+    async def set_attributes(self, path: Path, values: Mapping[str, str | None], *, user: str | None = None) -> None:
+        """Extended attributes, named without their `user.`. None removes one."""
+        await self._channel.run(_call("set_attributes", path, user, attributes=values))
+
+    @opening
+    async def watch(self, path: Path, *, recursive: bool = False, user: str | None = None) -> AsyncWatch:
+        """Note the changes in a directory from now on, until the watch is closed."""
+        return await AsyncWatch.start(self._channel, _call("watch", path, user, recursive=recursive))
+
+    async def watching(self, watch_id: str) -> AsyncWatch:
+        """Take over an open watch, from any client."""
+        return await AsyncWatch.find(self._channel, watch_id)
 
     async def list(self, path: Path = ".", *, user: str | None = None) -> builtins.list[Entry]:
         return [*_entries((await self._channel.run(_call("list", path, user))).stdout_bytes)]
@@ -236,6 +291,11 @@ class Files(Blocking[AsyncFiles]):
     write = blocking(AsyncFiles.write)
     list = blocking(AsyncFiles.list)
     stat = blocking(AsyncFiles.stat)
+    describe = blocking(AsyncFiles.describe)
+    walk = blocking(AsyncFiles.walk)
+    set_attributes = blocking(AsyncFiles.set_attributes)
+    watch = blocking_as(Watch, AsyncFiles.watch)
+    watching = blocking_as(Watch, AsyncFiles.watching)
     realpath = blocking(AsyncFiles.realpath)
     packed = iterating(bytes, AsyncFiles.packed)
     exists = blocking(AsyncFiles.exists)

@@ -26,6 +26,7 @@ class Operation:
         self.offsets = (0, 0)
         self.truncated = False
         self.exit: Exit | None = None
+        self.pid: int | None = None
         self._waiting = False
         # A replay numbers its writes and signals as the first run did, so the keeper sees the repeats.
         self._writer = "key" if request and request.fingerprint else ""
@@ -73,7 +74,7 @@ class Operation:
         stdout, stderr = data[: progress.stdout_size], data[progress.stdout_size :]
         self.truncated |= progress.starts != self.offsets
         self.offsets = (progress.starts[0] + len(stdout), progress.starts[1] + len(stderr))
-        self.exit = progress.exit
+        self.exit, self.pid = progress.exit, progress.pid or self.pid
         return stdout, stderr
 
     async def collect(self, first: tuple[bytes, bytes] = (b"", b"")) -> Result:

@@ -12,7 +12,7 @@ from dsec.operation import Operation
 from dsec.result import Result
 from dsec_schemas import wire
 from dsec_schemas.errors import NotFound
-from dsec_schemas.operations import MAX_OUTPUT, CloseShell, Command
+from dsec_schemas.operations import MAX_OUTPUT, CloseShell, Command, Status
 
 
 class Chunk(NamedTuple):
@@ -21,8 +21,10 @@ class Chunk(NamedTuple):
 
 
 class AsyncProcess:
-    def __init__(self, op: Operation) -> None:
+    def __init__(self, op: Operation, command: Command | None = None) -> None:
         self._op = op
+        self.command = command
+        """What it was started with. None after `Sandbox.process`."""
 
     def __repr__(self) -> str:
         return f"AsyncProcess({self.id!r})"
@@ -31,6 +33,16 @@ class AsyncProcess:
     def id(self) -> str:
         """Give it to `Sandbox.process`, from any client, to attach again."""
         return self._op.id
+
+    @property
+    def pid(self) -> int | None:
+        """Inside the sandbox. None after `Sandbox.process`."""
+        return self._op.pid
+
+    @property
+    def status(self) -> Status | None:
+        """Known once `stream` has seen the end."""
+        return self._op.exit.status if self._op.exit else None
 
     @property
     def exit_code(self) -> int | None:
@@ -42,8 +54,11 @@ class AsyncProcess:
         """Whether `stream` has had to skip output that was no longer held."""
         return self._op.truncated
 
-    async def stream(self) -> AsyncGenerator[Chunk, None]:
-        """Output as it comes, from where this handle last stopped, to the end. A slow reader slows the command."""
+    async def stream(self, *, resume: bool = True) -> AsyncGenerator[Chunk, None]:
+        """Output as it comes, from where this handle last stopped, to the end. A slow reader slows the command.
+
+        Without `resume`, a sandbox that is paused meanwhile stays paused.
+        """
         self._op.wait_anew()
         while not self._op.exit:
             stdout, stderr = await self._op.read(follow=True)
@@ -51,7 +66,7 @@ class AsyncProcess:
                 yield Chunk("stdout", stdout)
             if stderr:
                 yield Chunk("stderr", stderr)
-            if stdout or stderr:  # the caller has had its turn
+            if resume and (stdout or stderr):  # the caller has had its turn
                 self._op.wait_anew()
 
     async def wait(self, timeout: float | None = None) -> Result:
@@ -75,12 +90,19 @@ class AsyncProcess:
         """End the command and everything that it started."""
         await self.signal(signals.SIGKILL)
 
+    def release(self) -> None:
+        """Let the node drop its output, and end it if it still runs."""
+        self._op.release()
+
     async def resize(self, rows: int, columns: int) -> None:
         await self._op.control(size=(rows, columns))
 
 
 class Process(Blocking[AsyncProcess]):
     id = Forwarded[str]()
+    pid = Forwarded[int | None]()
+    command = Forwarded[Command | None]()
+    status = Forwarded[Status | None]()
     exit_code = Forwarded[int | None]()
     truncated = Forwarded[bool]()
     stream = iterating(Chunk, AsyncProcess.stream)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 from dsec import changes, grading, recording
 from dsec.blocking import Blocking, Forwarded, blocking, blocking_as, wait
@@ -22,7 +22,7 @@ from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, NotFound, SandboxLost, Superseded
 from dsec_schemas.fields import new_id
 from dsec_schemas.images import ImageInfo
-from dsec_schemas.operations import Checkpoint, Command, Pause, Read, Request, SetNetwork
+from dsec_schemas.operations import Checkpoint, Command, Life, Pause, Processes, Read, Request, SetLifetime, SetNetwork
 from dsec_schemas.sandboxes import Create, Info, Origin, Outcome, Stop
 from dsec_schemas.usage import Usage
 
@@ -87,7 +87,7 @@ class AsyncSandbox:
             unless_started.pop_all()
         if data:
             self._channel.connection.later(op.write(data, close=True))
-        return AsyncProcess(op)
+        return AsyncProcess(op, action)
 
     async def process(self, process_id: str) -> AsyncProcess:
         """Attach to a spawned command, running or ended."""
@@ -95,6 +95,16 @@ class AsyncSandbox:
         op = Operation(self._channel, process_id)
         await op.control()
         return AsyncProcess(op)
+
+    async def processes(self) -> list[AsyncProcess]:
+        """The spawned commands that still run. Each one's `stream` goes on from where its last reader was."""
+        found = []
+        for item in (await self._channel.ask("processes", Request(), Processes))[0].items:
+            if isinstance(item.action, Command):
+                op = Operation(self._channel, item.op)
+                op.pid, op.offsets = item.pid, item.read
+                found.append(AsyncProcess(op, item.action))
+        return found
 
     @opening
     async def shell(self, **options: Unpack[ShellOptions]) -> AsyncShell:
@@ -182,6 +192,13 @@ class AsyncSandbox:
         """Replace the network rules, at once. Unless that only allows more, it cuts every open connection."""
         await self._channel.run(wire.build(SetNetwork, network=network))
 
+    async def lifetime(self, seconds: float | None = None, *, then: Literal["stop", "pause"] | None = None) -> Life:
+        """Let it run for `seconds` from now, busy or idle, in place of the idle timeout. Without `seconds`, only ask.
+
+        `then` says what happens at the end, at first "stop". A resumed sandbox gets the same time again.
+        """
+        return (await self._channel.ask("lifetime", wire.build(SetLifetime, seconds=seconds, then=then), Life))[0]
+
     async def pause(self) -> int:
         """Freeze it and push its memory out; any later operation resumes it. Returns the bytes freed."""
         return 0 if self._over else (await self._channel.ask("pause", Request(), Pause))[0].freed
@@ -258,6 +275,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     run = blocking(AsyncSandbox.run)
     spawn = blocking_as(Process, AsyncSandbox.spawn)
     process = blocking_as(Process, AsyncSandbox.process)
+    processes = blocking_as(list[Process], AsyncSandbox.processes)
     shell = blocking_as(Shell, AsyncSandbox.shell)
     forward = blocking_as(Forward, AsyncSandbox.forward)
     info = blocking(AsyncSandbox.info)
@@ -268,6 +286,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     grade = blocking(AsyncSandbox.grade)
     violations = blocking(AsyncSandbox.violations)
     set_network = blocking(AsyncSandbox.set_network)
+    lifetime = blocking(AsyncSandbox.lifetime)
     pause = blocking(AsyncSandbox.pause)
     resume = blocking(AsyncSandbox.resume)
     trajectory = blocking(AsyncSandbox.trajectory)

@@ -67,10 +67,14 @@ class Machine:
             | self.spec.env
             | self.spec.secrets
             | (command.env or {}),
-            "cwd": os.path.join(self.cwd, command.cwd) if command.cwd else self.cwd,
+            "cwd": self._directory(command.cwd) if command.cwd else self.cwd,
             "user": command.user or self.user,
             "terminal": command.pty is not None,
         }
+
+    def _directory(self, path: str) -> str:
+        """Only the launcher knows the user's home."""
+        return path if path.partition("/")[0] == "~" else os.path.join(self.cwd, path)
 
     def login(self, command: Command) -> list[str]:
         return ["-l"] if (self.spec.login if command.login is None else command.login) else []

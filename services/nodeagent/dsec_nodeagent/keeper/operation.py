@@ -11,12 +11,13 @@ from dsec_nodeagent.keeper.pipes import Input, Source
 from dsec_schemas import wire
 from dsec_schemas.errors import Error, NotFound
 from dsec_schemas.events import ViolationKind
-from dsec_schemas.operations import Command, Connect, Control, Exit, Progress, Read, Start, Write, Written
+from dsec_schemas.operations import Command, Connect, Control, Exit, Progress, Read, Running, Start, Write, Written
 from dsec_schemas.sandboxes import LONG_POLL
 
 HOLD = 30.0
 """How long a command waits for a reader that has fallen behind, before the middle of its output is dropped."""
 
+MAX_LISTED = 3000
 _END_OF_TRANSMISSION = b"\x04"
 
 
@@ -36,6 +37,9 @@ class Operation:
         self.input = Input(b"", False, self.changes.announce)
         self._feed(data, not request.more_input)
         self.started = self.cancelled = self.ran = False
+        self.spawned = request.detach
+        self.pid: int | None = None
+        """Of a spawned command, inside the sandbox."""
         self.end: Exit | Error | None = None
         # Whatever runs the operation sets these three.
         self.sources: dict[int, Source] = {}
@@ -95,6 +99,15 @@ class Operation:
     def cancel(self) -> None:
         self.cancelled = True
         self.on_cancel()
+
+    def running(self) -> Running:
+        action = self.action
+        if self.command and len(self.command.model_dump_json()) > MAX_LISTED:  # many must fit in one message
+            line = self.command.command
+            action = Command(command=(line if isinstance(line, str) else " ".join(line))[:500], pty=self.command.pty)
+        out, err = self.outputs
+        read = (out.total if out.unread is None else out.unread, err.total if err.unread is None else err.unread)
+        return Running(op=self.id, action=action, pid=self.pid, printed=(out.total, err.total), read=read)
 
     async def wait_started(self) -> None:
         await self.changes.until(lambda: self.started or self.end is not None, LONG_POLL)

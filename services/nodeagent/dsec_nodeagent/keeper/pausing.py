@@ -14,6 +14,7 @@ class Pausing:
         self._switching = asyncio.Lock()
         self._freed, self._over = 0, False
         self.since: float | None = None
+        self.resumed = 0.0
         self.benched: asyncio.Event | None = None
         """While the node has paused it. Operations then wait for this, instead of resuming it."""
 
@@ -33,7 +34,7 @@ class Pausing:
         async with self._switching:
             if self.since is not None and not self._over:
                 await self._runner.resume()
-                self.since = None
+                self.since, self.resumed = None, time.monotonic()
                 await self._report(Resumed)
 
     async def bench(self) -> None:

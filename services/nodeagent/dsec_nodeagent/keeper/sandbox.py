@@ -12,6 +12,7 @@ from dsec_common.event_log import append
 from dsec_common.service import background
 from dsec_nodeagent.keeper.backend import Runner
 from dsec_nodeagent.keeper.ledger import Ledger
+from dsec_nodeagent.keeper.lifetime import Lifetime
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.keeper.pausing import Pausing
 from dsec_nodeagent.keeper.recorder import Recorder
@@ -29,8 +30,10 @@ MAX_RUNNING, MAX_FILE_CALLS = 256, 16
 """At once, in one sandbox. More wait their turn."""
 
 ENTRYPOINT = "entrypoint-0"
-_TRANSFERS = {"read", "write", "list", "upload", "download", "diff", "pack", "record"}
+_TRANSFERS = {"read", "write", "list", "describe", "upload", "download", "diff", "pack", "record"}
 """Operations that need their client to the end, and that are harmless to do again from the start."""
+_STREAMS = ("connect", "listen", "watch")
+"""Operations that last as long as their client likes, and are no step of the trajectory."""
 _ASLEEP = ops.Checkpoint | ops.Sieve | ops.Record
 """Operations that leave a paused sandbox paused."""
 
@@ -48,6 +51,7 @@ class Sandbox:
         self._claim, self._claimant = 0, ""
         self.pausing = Pausing(runner, self.report)
         self.violations = Violations(self.report, self._recorder.redact if self._recorder else bytes)
+        self.lifetime: Lifetime | None = None
         self._busy = 0
         self._active = time.monotonic()
         self._gone: Error | None = None
@@ -106,11 +110,24 @@ class Sandbox:
                 self.accept(ops.Request, payload)
                 if not self.pausing.benched:
                     await self.pausing.resume()
+            case "processes":
+                held = self._ledger.held.values()
+                lasting = (op for op in held if op.end is None and not op.ran and (op.pid or op.action.kind == "watch"))
+                return ops.Processes(items=[op.running() for op in lasting])
+            case "lifetime":
+                return self._set_lifetime(self.accept(ops.SetLifetime, payload)[0])
             case "claim":
                 return self._hand_over(wire.decode(ops.Takeover, payload).id)
             case _:
                 raise InvalidRequest(f"a sandbox has no request {verb!r}")
         return wire.Empty()
+
+    def _set_lifetime(self, request: ops.SetLifetime) -> ops.Life:
+        pauses = request.then == "pause" if request.then else bool(self.lifetime and self.lifetime.pauses)
+        if request.seconds is not None:
+            self.lifetime = Lifetime(request.seconds, pauses)
+        left = self.lifetime.left(self.pausing) if self.lifetime else None
+        return ops.Life(left=left, then="pause" if pauses else "stop", paused=self.pausing.since is not None)
 
     async def _known(self, op_id: str, *, wake: bool = True) -> Operation:
         if not (op := self._ledger.find(op_id)):
@@ -139,12 +156,12 @@ class Sandbox:
             op = self._begin(request, data)
         if request.detach:
             await op.wait_started()
-            return ops.Progress()
+            return ops.Progress(pid=op.pid)
         return await op.read(ops.Read(op=op.id))
 
     def _begin(self, request: ops.Start, data: bytes) -> Operation:
         action = request.action
-        if request.detach and isinstance(action, ops.Command | ops.Connect) and self._running.locked():
+        if request.detach and action.kind in ("command", *_STREAMS) and self._running.locked():
             raise QuotaExceeded(f"the sandbox already runs {MAX_RUNNING} commands and connections")
         if (
             isinstance(action, ops.Command)
@@ -153,7 +170,7 @@ class Sandbox:
         ):
             raise InvalidRequest("a command for a shell is a string, and has no terminal and no input")
         op = self._ledger.held[request.op] = Operation(request, data)
-        if self._recorder and op.id != ENTRYPOINT and not isinstance(action, ops.Connect):
+        if self._recorder and op.id != ENTRYPOINT and action.kind not in _STREAMS:
             self._recorder.begin(request)
         self._tasks.add(task := background(self._carry_out(op)))
         task.add_done_callback(self._tasks.discard)
@@ -194,7 +211,8 @@ class Sandbox:
         if isinstance(action, ops.Record):
             await op.swallow_input()
             return op.done()
-        async with self._file_calls if isinstance(action, ops.FileCall) else self._running:
+        brief = isinstance(action, ops.FileCall) and action.kind != "watch"
+        async with self._file_calls if brief else self._running:
             if not isinstance(action, _ASLEEP):
                 await self.pausing.resume()
             if self._gone or op.cancelled:

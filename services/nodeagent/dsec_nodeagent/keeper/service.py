@@ -150,7 +150,7 @@ class Keeper:
         if verb != "stop":
             self._check_layers(entry)
             reply = await entry.sandbox.handle(verb, message.data)
-            if verb == "pause":
+            if verb in ("pause", "lifetime"):
                 self._check_idle(entry)
             return reply
         entry.sandbox.accept(Request, message.data)
@@ -168,13 +168,17 @@ class Keeper:
             entry.timer.cancel()
         if entry.ending:
             return
-        if sandbox.pausing.since is None:
-            left = spec.idle_timeout - sandbox.idle_for
-        else:
+        lifetime, awake = sandbox.lifetime, sandbox.pausing.since is None
+        if sandbox.pausing.since is not None:
             left = spec.pause_timeout - (time.monotonic() - sandbox.pausing.since)
-        if left > 0:  # no later than the idle timeout, since a request may resume it meanwhile
-            entry.timer = asyncio.get_running_loop().call_later(min(left, spec.idle_timeout), self._check_idle, entry)
-        elif spec.key and sandbox.pausing.since is None and spec.backend != "fncall":
+        else:
+            left = lifetime.left(sandbox.pausing) if lifetime else spec.idle_timeout - sandbox.idle_for
+        if left > 0:  # no later than it could run out, since a request may resume it meanwhile
+            soonest = max(1, lifetime.seconds) if lifetime else spec.idle_timeout
+            entry.timer = asyncio.get_running_loop().call_later(min(left, soonest), self._check_idle, entry)
+        elif lifetime and awake and not lifetime.pauses:
+            self._end(entry, "idle", NotFound(f"sandbox {entry.id} has ended (its lifetime was over)"))
+        elif (lifetime or spec.key) and awake and spec.backend != "fncall":
             background(sandbox.pausing.pause())
             entry.timer = asyncio.get_running_loop().call_later(1, self._check_idle, entry)
         else:

@@ -258,12 +258,12 @@ class Remote:
 
 def _abandoned(op: Operation) -> bool:
     limit = states.ABANDONED if op.action.kind in ("diff", "pack") else process.ABANDONED
-    return not op.command and op.action.kind != "listen" and time.monotonic() - op.touched > limit
+    return not op.command and op.action.kind not in ("listen", "watch") and time.monotonic() - op.touched > limit
 
 
 def _progress(request: _Request, op: Operation, kind: int, data: bytes) -> None:
     if kind == Kind.STARTED:
-        op.started = True
+        op.started, op.pid = True, int.from_bytes(data[: COUNT.size], "little") if op.spawned else None
         op.changes.announce()
     elif kind in (Kind.STDOUT, Kind.STDERR) and request.credit:
         op.print(kind - Kind.STDOUT, data)

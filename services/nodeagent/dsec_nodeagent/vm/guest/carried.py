@@ -15,6 +15,7 @@ class Carried(Operation):
         self._window, self._owed, self._input_open = WINDOW, 0, request.more_input
         super().__init__(request, b"")
         self.input = Input(data, not request.more_input, self._input_left)
+        self.spawned = True
         self.touched = math.inf  # the host knows when a client has gone
 
     @property
@@ -24,7 +25,7 @@ class Carried(Operation):
     @started.setter
     def started(self, started: bool) -> None:
         if started and not self._started:
-            self._link.send(Kind.STARTED, self._number)
+            self._link.send(Kind.STARTED, self._number, COUNT.pack(self.pid or 0))
         self._started = started
 
     def print(self, stream: int, data: bytes) -> None:
