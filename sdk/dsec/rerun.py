@@ -105,7 +105,7 @@ class Rerun:
         if step.kind in ("list", "stat"):
             entries = files._entries(outcome.stdout_bytes) if step.whole else ()
             return parts | {"entries": [(one.name, one.type, one.mode, one.is_dir or one.size) for one in entries]}
-        if step.kind == "download" or (step.kind == "read" and not step.whole):
+        if step.kind in ("download", "describe") or (step.kind == "read" and not step.whole):
             return parts
         return parts | {"stdout": self._restore(outcome.stdout_bytes), "stderr": self._restore(outcome.stderr_bytes)}
 

@@ -70,6 +70,13 @@ class Child:
         self.ended.set_result(Ending(status.si_status + 128 * signaled, signaled, report))
         self._leave_cgroup(self.cgroup)
 
+    def inner_pid(self) -> int | None:
+        """Its number in the sandbox."""
+        if self.ended.done():
+            return None
+        with open(f"/proc/self/fdinfo/{self._pidfd}", "rb") as info:
+            return next((int(line.split()[-1]) for line in info if line.startswith(b"NSpid:")), None)
+
     def kill(self) -> None:
         """End it and everything that it started, in whatever session."""
         with contextlib.suppress(FileNotFoundError):

@@ -49,6 +49,8 @@ async def _running(
             if script is not None:
                 os.write(fds[-1], script.encode())
             child = await machine.container.start(request, fds)
+        if op.spawned and op.command:
+            op.pid = child.inner_pid()
         op.started, op.on_cancel = True, child.kill
         op.changes.announce()
         if op.cancelled:
@@ -133,7 +135,7 @@ async def run_call(machine: Machine, op: Operation, request: dict[str, Any]) -> 
     request = request | {"cwd": machine.cwd, "user": request.get("user") or machine.user}
     async with _running(machine, op, request) as child:
         while not (await asyncio.wait([child.ended], timeout=ABANDONED))[0]:
-            if time.monotonic() - op.touched > ABANDONED and request["kind"] != "listen":
+            if time.monotonic() - op.touched > ABANDONED and request["kind"] not in ("listen", "watch"):
                 child.kill()
     ending = child.ended.result()
     if op.cancelled:

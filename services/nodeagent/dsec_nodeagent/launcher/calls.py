@@ -11,7 +11,9 @@ import os
 import select
 import stat
 
+from dsec_nodeagent.launcher.details import Describer, set_attributes
 from dsec_nodeagent.launcher.listener import Listener
+from dsec_nodeagent.launcher.watcher import Watcher
 from dsec_schemas import tree
 
 TYPE_CHECKING = False
@@ -37,12 +39,19 @@ def carry_out(request: dict[str, Any]) -> None:
         return Listener(request["port"]).serve()
     name, home = _become(request["user"], cwd if kind == "prepare" else None)
     if kind != "command":
-        return _file_call(kind, os.fsencode(os.path.join(cwd, request["path"])), request)
+        return _file_call(kind, os.fsencode(_resolve(request["path"], cwd, home)), request | {"home": home})
     try:
-        os.chdir(cwd)
+        os.chdir(_resolve(cwd, "/", home))
     except OSError as error:
         raise OSError(errno.ENOTDIR, f"cannot enter the directory {describe(error)}") from None
     return _execute(request["argv"], {"HOME": home, "USER": name} | request["env"])
+
+
+def _resolve(path: str, cwd: str, home: str) -> str:
+    """`~` is the user's home."""
+    if path == "~" or path.startswith("~/"):
+        cwd, path = home, path[1:].lstrip("/") or "."
+    return os.path.join("/", cwd, path)
 
 
 def _table(path: str) -> list[list[str]]:
@@ -145,7 +154,7 @@ def _file_call(kind: str, path: bytes, request: dict[str, Any]) -> None:
         case "mkdir":
             os.makedirs(path, 0o777 if mode is None else mode, exist_ok=True)
         case "rename":
-            destination = os.fsencode(os.path.join(request["cwd"], request["to"]))
+            destination = os.fsencode(_resolve(request["to"], request["cwd"], request["home"]))
             _make_parents(destination)
             os.rename(path, destination)
         case "remove":
@@ -155,6 +164,16 @@ def _file_call(kind: str, path: bytes, request: dict[str, Any]) -> None:
                 tree.unpack(stream.read, path)
         case "download":
             _send(tree.pack(path))
+        case "describe":
+            _send(_describer().describe(path, request["depth"] or 0))
+        case "set_attributes":
+            set_attributes(path, request["attributes"] or {})
+        case "watch":
+            Watcher(path, request["recursive"], _describer()).serve()
+
+
+def _describer() -> Describer:
+    return Describer(_table("/etc/passwd"), _table("/etc/group"))
 
 
 def _entries(path: bytes) -> Iterable[bytes]:
