@@ -28,7 +28,7 @@ class Gate:
         self._jwt = b""
 
     def _current(self) -> bytes:
-        """The account's JWT. It stays the same while the tokens do, since a new one makes a server reload the account."""
+        """The account's JWT. It changes only with the tokens, since a new one makes a server reload the account."""
         table = self._projects.table
         if (tokens := list(table.tokens)) != self._listed:
             self._listed, self._jwt = tokens, self._authority.account_jwt(tokens, table.tokens_changed).encode()
