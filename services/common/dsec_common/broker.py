@@ -1,5 +1,6 @@
 """FastStream, as lifecycle and placement use it."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from dsec_common import bus, consumer
 from dsec_common.settings import Settings
 from dsec_schemas import dialing
 
+log = logging.getLogger(__name__)
+
 
 async def _undecoded(message: StreamMessage[Msg]) -> Any:
     """Handlers decode for themselves, so that a bad message gets a typed answer."""
@@ -24,7 +27,13 @@ class Broker:
         self._broker, self.nats = broker, nats
 
     def listen(self, subject: str, handler: Callable[[Msg], Awaitable[None]], queue: str = "") -> None:
-        self._broker.subscriber(subject, queue, no_reply=True)(handler)
+        async def receive(message: Msg) -> None:
+            try:
+                await handler(message)
+            except Exception:  # FastStream would drop it in silence
+                log.exception("handling %s", message.subject)
+
+        self._broker.subscriber(subject, queue, no_reply=True)(receive)
 
     def serve(self, subject: str, handler: Callable[[Msg], Awaitable[bus.Reply]], queue: str = "") -> None:
         self.listen(subject, bus.answering(self.nats, handler), queue)

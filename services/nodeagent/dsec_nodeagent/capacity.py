@@ -38,12 +38,21 @@ def meminfo(name: str) -> int:
     return int(words[words.index(f"{name}:") + 1]) * 1024
 
 
+def _limits_above(settings: Settings, controller: str, *names: str) -> list[int]:
+    """Those of the cgroups that ours is in."""
+    cgroup = settings.cgroups.get(controller, settings.cgroups["unified"])
+    files = [parent / name for parent in cgroup.parents for name in names]
+    return [int(text) for path in files if path.exists() and (text := path.read_text().strip()).isdecimal()]
+
+
 def _ceiling(settings: Settings) -> int:
-    """The host's memory, or the lowest limit on a cgroup above ours."""
-    cgroup = settings.cgroups.get("memory", settings.cgroups["unified"])
-    files = [parent / name for parent in cgroup.parents for name in ("memory.max", "memory.limit_in_bytes")]
-    limits = [text for path in files if path.exists() and (text := path.read_text().strip()).isdecimal()]
-    return min([meminfo("MemTotal"), *map(int, limits)])
+    return min([meminfo("MemTotal"), *_limits_above(settings, "memory", "memory.max", "memory.limit_in_bytes")])
+
+
+def largest(**held: float) -> Limits:
+    """What a host has, cut to what a request can ask for."""
+    bounds = {name: [bound.le for bound in Limits.model_fields[name].metadata if hasattr(bound, "le")] for name in held}
+    return Limits.model_validate({name: min([amount, *bounds[name]]) for name, amount in held.items()})
 
 
 def _reserve(total: int) -> int:
@@ -60,14 +69,15 @@ class Capacity:
     def __init__(self, settings: Settings, tree: Tree) -> None:
         self._home, self._top = settings.home, tree.top
         self._reserve = _reserve(_ceiling(settings))
-        self._tasks = min(_number(name) for name in ("pid_max", "threads-max"))
-        memory, pids = memory_budget(settings), self._tasks // 2
-        tree.prepare(memory, pids)
-        self.sandboxes = settings.max_sandboxes or min(memory // MEMORY_EACH, self._tasks // PIDS_EACH, 8000)
+        self._host_tasks = min(_number("pid_max"), _number("threads-max"))
+        tasks = min([self._host_tasks, *_limits_above(settings, "pids", "pids.max")])
+        memory, self._pids = memory_budget(settings), tasks // 2
+        tree.prepare(memory, self._pids)
+        self.sandboxes = settings.max_sandboxes or min(memory // MEMORY_EACH, tasks // PIDS_EACH, 8000)
         self.per_keeper = min(2000, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // FDS_EACH)
         self.cpus = len(os.sched_getaffinity(0))
         disk = shutil.disk_usage(self._home).total
-        self.largest = Limits.model_construct(cpu=self.cpus, memory=memory, disk=disk, pids=pids)
+        self.largest = largest(cpu=self.cpus, memory=memory, disk=disk, pids=self._pids)
         self._young: dict[str, tuple[float, int]] = {}
         self.measure()
 
@@ -86,7 +96,7 @@ class Capacity:
         in_budget = int(self.largest.memory * REFUSE_AT) - self.usage.memory
         self._free_memory = min(in_budget, meminfo("MemAvailable") - self._reserve)
         tasks = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
-        free_pids = min(self._tasks * 9 // 10 - tasks, self.largest.pids * 9 // 10 - self.usage.pids)
+        free_pids = min(self._host_tasks * 9 // 10 - tasks, self._pids * 9 // 10 - self.usage.pids)
         free_terminals = _number("pty/max") - _number("pty/reserve") - _number("pty/nr")
         self._free = {
             "sandboxes are waiting for memory": 0 if self._top.pressure("memory", "full") > MAX_STALL else math.inf,
