@@ -1,7 +1,5 @@
-"""How HTTP clients find the gateway and show it a token. An idle gateway imports this module, so it stays small."""
+"""How HTTP clients find the gateway and show it a token."""
 
-URL_FILE = "gateway.url"
-"""In `DSEC_HOME`."""
 _PREFIX = "e2b_"
 
 

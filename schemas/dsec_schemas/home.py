@@ -15,6 +15,7 @@ class Access(Message):
     url: str
     token: str
     ca: str | None = None
+    http_url: str | None = None
 
 
 def home() -> Path:

@@ -102,18 +102,14 @@ ROLL_CALL = f"dsec.{SYSTEM}.rollcall"
 """Asks every node for a heartbeat now."""
 
 
-def orders(node: str) -> str:
-    """Lifecycle's orders to one node."""
-    return f"dsec.{SYSTEM}.orders.{node}"
+def leader(service: str) -> str:
+    """Names the replica of a service that does its work."""
+    return f"dsec.{SYSTEM}.leader.{service}"
 
 
-def replica(name: str, verb: str) -> str:
-    """Between lifecycle's replicas."""
-    return f"dsec.{SYSTEM}.replica.{name}.{verb}"
-
-
-def checkpoint(shard: int | str, name: int | str, part: int | str) -> str:
-    return f"dsec.{SYSTEM}.checkpoint.{shard}.{name}.{part}"
+def replica(name: str) -> str:
+    """Asks whether that replica is alive."""
+    return f"dsec.{SYSTEM}.replica.{name}"
 
 
 def node_images(node: str, verb: str) -> str:

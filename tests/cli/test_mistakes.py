@@ -23,7 +23,7 @@ from dsec import cli
         (["exec", "a.>", "true"], 125, "wildcards"),
         (["cp", "a", "b"], 2, "SANDBOX:PATH"),
         (["stop"], 2, "--all"),
-        (["up", "--nodes", "0"], 2, "--nodes"),
+        (["up", "--nodes", "-1"], 2, "--nodes"),
         (["frobnicate"], 2, "frobnicate"),
     ],
 )

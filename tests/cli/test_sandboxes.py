@@ -80,7 +80,7 @@ def test_env_points_a_client_with_another_home_at_the_cluster(cluster, sandbox, 
 
 
 def test_status_lists_the_services(cluster):
-    rows = [line.split() for line in cluster.cli("status", check=True).stdout.split("RESTARTS\n")[1].splitlines()]
+    rows = [line.split() for line in cluster.cli("status", check=True).stdout.split("METRICS\n")[1].splitlines()]
     assert [(row[0], int(row[2])) for row in rows] == [
         (item["name"], item["pid"]) for item in cluster.status()["services"]
     ]

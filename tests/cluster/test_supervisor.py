@@ -191,6 +191,6 @@ def test_a_cluster_whose_home_is_deleted_stops_by_itself(start_cluster):
     cluster = start_cluster()
     status = cluster.status()
     pids = processes(status)
-    shutil.rmtree(cluster.home)
+    shutil.rmtree(cluster.home, ignore_errors=True)  # the cluster removes its sockets as it goes
     eventually(lambda: not alive(status["supervisor"]), 60)
     assert_gone(cluster, status, pids)

@@ -59,7 +59,7 @@ def test_every_async_method_has_its_sync_twin():
     assert "timeout" in inspect.signature(dsec.Sandbox.run).parameters
 
 
-def test_no_cluster(monkeypatch, tmp_path):
+def test_no_cluster(cluster, monkeypatch, tmp_path):
     monkeypatch.delenv("DSEC_URL", raising=False)
     monkeypatch.setenv("DSEC_HOME", str(tmp_path))
     with pytest.raises(dsec.InfrastructureError, match="dsec up"):
@@ -67,7 +67,7 @@ def test_no_cluster(monkeypatch, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(dsec.InfrastructureError, match="no cluster answers"):
-            dsec.Client(f"nats://127.0.0.1:{unused.getsockname()[1]}", "default.x")
+            dsec.Client(f"nats://127.0.0.1:{unused.getsockname()[1]}", cluster.token)
 
 
 def test_a_wrong_token(cluster):

@@ -34,7 +34,7 @@ COMMANDS = {
     "events": ("events", "Print the event log."),
     "replay": ("replay", "Rebuild the state at a moment, or explain one sandbox."),
     "loadgen": ("loadgen", "Offer a load and report how it was served."),
-    "node": ("node", "List, join and drain nodes."),
+    "node": ("node", "Add hosts to a cluster."),
     "project": ("project", "Manage projects and their quotas."),
     "token": ("token", "Issue, list and revoke tokens."),
 }

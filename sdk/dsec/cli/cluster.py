@@ -94,7 +94,7 @@ def host_options(function: F) -> F:
             multiple=True,
             callback=_labels,
             metavar="NAME[=VALUE]",
-            help="A label for this host's nodes. With `overflow` they take only what spills from the others.",
+            help="A label for this host's nodes, which a create can ask for.",
         ),
         click.option(
             "--max-sandboxes",

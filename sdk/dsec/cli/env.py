@@ -1,6 +1,5 @@
 """`dsec env`."""
 
-import contextlib
 import shlex
 
 import click
@@ -22,8 +21,10 @@ def env(token: str | None, as_json: bool) -> None:
         raise NotFound(f"there is no cluster in {home()}; `dsec up` starts one") from None
     token = (token or access.token).strip()
     variables = {"DSEC_URL": access.url, "DSEC_TOKEN": token}
-    with contextlib.suppress(FileNotFoundError):  # this machine runs no gateway
-        variables |= gateway.variables((home() / gateway.URL_FILE).read_text().strip(), token)
+    if access.ca:
+        variables["DSEC_CA"] = access.ca
+    if access.http_url:
+        variables |= gateway.variables(access.http_url, token)
     if as_json:
         print_json(variables)
     else:

@@ -9,7 +9,7 @@ from dsec.cli import cluster
 
 @click.group()
 def node() -> None:
-    """List, join and drain nodes."""
+    """Add hosts to a cluster."""
 
 
 @node.command()

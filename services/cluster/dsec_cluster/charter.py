@@ -18,6 +18,7 @@ from dsec_cluster.state import State
 from dsec_common import bus
 from dsec_common.settings import Settings
 from dsec_schemas import dialing, subjects, wire
+from dsec_schemas.images import Mount
 
 T = TypeVar("T")
 STREAM = "DSEC_CLUSTER"
@@ -106,5 +107,5 @@ async def require_unused(client: Client, nodes: list[str]) -> None:
     """Two nodes of one name would share its orders."""
     for node in nodes:
         with contextlib.suppress(bus.Unanswered):
-            await bus.send(client, subjects.node_images(node, "folder"), b"", 3)
+            await bus.send(client, subjects.node_images(node, "mount"), wire.encode(Mount(layers=[])), 3)
             raise ClusterError(f"the cluster already has a node named {node}; choose another with --name")

@@ -54,7 +54,8 @@ def prepare(state: State) -> Credentials:
     """Also writes the clients' access file."""
     make_secret(state.home)
     authority = _authority(state.home)
-    access = Access(url=state.url, token=authority.token(Table().tokens[FIRST_TOKEN]), ca=getattr(state, "ca", None))
+    token = authority.token(Table().tokens[FIRST_TOKEN])
+    access = Access(url=state.url, token=token, ca=state.ca, http_url=state.http_url)
     write_private(state.home / ACCESS_FILE, access.model_dump_json())
     server = {
         "operator": authority.operator_jwt(),

@@ -55,6 +55,7 @@ def environment(state: State, node: str | None) -> dict[str, str]:
         "DSEC_URL": state.url,
         "DSEC_STORE": state.store,
         "DSEC_STREAM_REPLICAS": str(state.stream_replicas),
+        "DSEC_REPLICATED": json.dumps(bool(state.options.peers) or state.options.replicas > 1),
         "DSEC_CGROUPS": json.dumps({key: f"{top}/{cgroups.SANDBOXES}" for key, top in state.cgroups.items()}),
     }
     if state.ca:

@@ -21,8 +21,8 @@ class Settings(BaseSettings):
     """The layer store: a directory or a URL."""
     stream_replicas: int = 1
     """How many of the bus's servers keep each stream."""
-    replica: int = 0
-    """Which of this host's processes of the service this is."""
+    replicated: bool = False
+    """Whether other processes of this service may be running."""
     node: str = "n0"
     node_labels: dict[str, str] = {}
     cgroups: dict[str, Path] = {}
@@ -36,14 +36,6 @@ class Settings(BaseSettings):
     """Seconds of idleness after which a sandbox's memory goes to swap, if there is any. 0 turns that off."""
     trajectory_size: Size | None = None
     """For all trajectories; past it the oldest steps go. By default a quarter of the free disk, up to 50 GiB."""
-    history: float = 86400
-    """Seconds for which the event log is kept."""
-    history_events: int = 5_000_000
-    """Past this many events the oldest go sooner."""
-    ended_records: int = 500_000
-    """Past this many, the oldest records of ended sandboxes go early."""
-    overflow_above: float = 0.8
-    """The utilisation past which work spills to nodes labelled overflow=true."""
     node_timeout: float = 30
     """Seconds of silence after which a node's sandboxes are lost."""
 

@@ -2,10 +2,16 @@
 
 import os
 import select
+import socket
+import sys
+from urllib.parse import urlsplit
 
-from dsec_gateway.address import listen
-
-listener = listen()
+address = urlsplit(f"//{os.environ['DSEC_HTTP_LISTEN']}")
+family = socket.AF_INET6 if ":" in str(address.hostname) else socket.AF_INET
+try:  # replicas share the port, and the kernel spreads callers over them
+    listener = socket.create_server((address.hostname, address.port), family=family, backlog=4096, reuse_port=True)
+except OSError as error:
+    sys.exit(f"cannot listen on {address.netloc}: {error}")
 if ready := os.environ.pop("DSEC_READY_FD", None):
     with open(int(ready), "wb") as pipe:
         pipe.write(b"1")

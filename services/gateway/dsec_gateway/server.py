@@ -4,12 +4,13 @@ import asyncio
 import gc
 import importlib
 import importlib.util
-import logging
 import socket
+import ssl
 
 import uvloop
 from aiohttp import web
 
+from dsec_common import logs
 from dsec_gateway import bodies, callers, errors
 from dsec_gateway.settings import Settings
 
@@ -27,15 +28,19 @@ def application(settings: Settings) -> web.Application:
 
 
 async def _serve(listener: socket.socket) -> None:
-    app = application(Settings())
+    settings, tls = Settings(), None
+    if settings.certificate:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(settings.certificate, settings.key)
+    app = application(settings)
     # No access log: a URL may hold a token. A handler is cancelled when its caller leaves.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
-    await web.SockSite(runner, listener, backlog=4096).start()
+    await web.SockSite(runner, listener, backlog=4096, ssl_context=tls).start()
     gc.freeze()
     await asyncio.gather(app[callers.CALLERS].tidy())
 
 
 def run(listener: socket.socket) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logs.setup("gateway")
     uvloop.run(_serve(listener))

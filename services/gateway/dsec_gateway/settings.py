@@ -8,3 +8,5 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DSEC_GATEWAY_")
 
     bus: str = Field(validation_alias="DSEC_URL")
+    certificate: str | None = Field(None, validation_alias="DSEC_TLS_CERT")
+    key: str | None = Field(None, validation_alias="DSEC_TLS_KEY")

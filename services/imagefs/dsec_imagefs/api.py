@@ -22,7 +22,6 @@ from dsec_imagefs.transfers import Download, S, Sessions, Upload
 from dsec_schemas import images, subjects, wire
 from dsec_schemas.errors import InvalidRequest, NotFound
 from dsec_schemas.fields import new_id
-from dsec_schemas.moves import Folder
 from dsec_schemas.wire import Empty
 
 Handler = Callable[[str, bytes], Awaitable[Reply]]
@@ -74,15 +73,11 @@ class Api:
             await route(subjects.images("*", f"{self.node}.{verb}"), handler)
         await route(subjects.node_images(self.node, "mount"), self.mount)
         await route(subjects.node_images(self.node, "prefetch"), self.prefetch_here)
-        await route(subjects.node_images(self.node, "folder"), self.folder)
         background(self.sessions.expire(), vital=True)
 
     async def mount(self, _: str, payload: bytes) -> Reply:
         await self.mounts.mount(wire.decode(images.Mount, payload).layers)
         return Empty()
-
-    async def folder(self, _: str, __: bytes) -> Reply:
-        return Folder(name=self.log.folder)
 
     async def get(self, project: str, payload: bytes) -> Reply:
         reference = wire.decode(images.ImageRequest, payload).image

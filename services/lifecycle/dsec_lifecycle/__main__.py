@@ -4,7 +4,7 @@ import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from dsec_common import broker, service
+from dsec_common import broker, service, standby
 from dsec_common.settings import Settings
 from dsec_lifecycle.admission import Admission
 from dsec_lifecycle.journal import Journal
@@ -22,7 +22,9 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     scheduler = Scheduler(bus.nats, journal)
     admission = Admission(journal, scheduler)
     upkeep = Upkeep(bus.nats, journal, scheduler, settings.node_timeout)
-    await journal.open(settings.trajectory_size or min(50 * GIB, shutil.disk_usage(settings.home).free // 4))
+    await journal.open(
+        settings.stream_replicas, settings.trajectory_size or min(50 * GIB, shutil.disk_usage(settings.home).free // 4)
+    )
     for batch in dict.fromkeys(sandbox.batch for sandbox in journal.state.live.values() if not sandbox.settled):
         scheduler.add(batch)
     bus.listen(subjects.heartbeat("*"), upkeep.hear)
@@ -35,4 +37,4 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     yield
 
 
-service.run(serve)
+service.run(serve, after=standby.await_turn)

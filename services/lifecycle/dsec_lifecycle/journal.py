@@ -40,17 +40,18 @@ class Journal:
         """False while it replays what earlier processes saw."""
         return self.position >= self._epoch > 0
 
-    async def open(self, trajectory_bytes: int) -> None:
+    async def open(self, replicas: int, trajectory_bytes: int) -> None:
         """Claim every shard, and replay the log up to that claim."""
-        await self._declare(trajectory_bytes)
+        await self._declare(replicas, trajectory_bytes)
         self._epoch = await append(self.bus, events.Claimed(shards=list(range(SHARDS))), patience=0)
         background(self._follow(), vital=True)
         while not await self.moved.until(lambda: self.live, 10):
             log.info("replayed %d of %d events", self.position, self._epoch)
 
-    async def _declare(self, trajectory_bytes: int) -> None:
+    async def _declare(self, replicas: int, trajectory_bytes: int) -> None:
         known = {info.config.name for info in await self.stream.streams_info()}
         for config in streams.configs(trajectory_bytes):
+            config.num_replicas = replicas
             await (self.stream.update_stream if config.name in known else self.stream.add_stream)(config)
 
     def write(self, event: events.AnyEvent) -> asyncio.Task[int]:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from dsec_common import bus, service
+from dsec_common import bus, service, standby
 from dsec_common.settings import Settings
 from dsec_rollouts.api import Api
 from dsec_rollouts.records import Records
@@ -22,4 +22,4 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     yield
 
 
-service.run(serve)
+service.run(serve, after=standby.await_turn)
