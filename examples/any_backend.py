@@ -9,7 +9,7 @@ from typing import get_args
 import dsec
 from dsec_schemas.sandboxes import Backend
 
-BACKENDS: list[Backend] = [name for name in get_args(Backend) if name != "fncall"]
+BACKENDS: list[Backend] = [name for name in get_args(Backend) if name not in ("fncall", "simulated")]
 BUGGY = "def add(a, b):\n    return a - b\n"
 TEST = "python -Bc 'import calc; assert calc.add(2, 3) == 5'"
 

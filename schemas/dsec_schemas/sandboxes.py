@@ -20,8 +20,9 @@ PAGE = 1000
 LONG_POLL = 5.0
 """The longest that a service holds a request before it answers "not yet"."""
 
-Backend = Literal["container", "microvm", "vm", "fncall"]
-"""A `fncall` sandbox is a pool of warm interpreters, which the SDK makes by itself."""
+Backend = Literal["container", "microvm", "vm", "fncall", "simulated"]
+"""A `fncall` sandbox is a pool of warm interpreters, which the SDK makes by itself. A `simulated` one is only a record,
+on the stand-in nodes of `dsec loadgen`."""
 Qos = Literal["latency", "normal", "batch"]
 Phase = Literal["queued", "starting", "running", "paused", "stopping", "ended"]
 Ending = Literal["stopped", "idle", "failed", "lost"]

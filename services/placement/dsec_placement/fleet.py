@@ -74,6 +74,8 @@ class Fleet:
 
     def place(self, ask: Ask, now: float) -> Placed:
         known = [node for node in self.nodes.values() if now - node.heard < self._forget_after]
+        if ask.backend != "simulated":  # stand-ins must not turn a wait for a real node into a refusal
+            known = [node for node in known if "simulated" not in node.beat.backends]
         if not known:
             return Placed(waiting_for="a node to join the cluster")
         if not (able := [node for node in known if not unfit(node.beat, ask)]):
