@@ -11,7 +11,7 @@ from dsec_schemas import subjects
 from dsec_schemas.fields import Name
 from dsec_schemas.images import Root
 from dsec_schemas.nodes import Ticket
-from dsec_schemas.sandboxes import Ending, Spec, shard_of
+from dsec_schemas.sandboxes import Ending, OverQuota, Spec, shard_of
 from dsec_schemas.wire import Message, Problem
 
 
@@ -49,6 +49,7 @@ class Admitted(Event):
     count: int
     spec: Spec
     deadline: float
+    over_quota: OverQuota = "queue"
 
 
 class Joined(Event):

@@ -29,7 +29,10 @@ class Inbox:
         self._subscribed = False
 
     async def request(self, subject: str, payload: bytes, timeout: float) -> bytes:
+        """A subject that ends in `>` is completed with the name of a receipt: see `subjects.create`."""
         inbox = f"{self._prefix}{next(self._numbers)}"
+        if subject.endswith(">"):
+            subject = subject[:-1] + inbox.split(".", 3)[3]
         reply: asyncio.Future[bytes] = self._loop.create_future()
         self._waiting[inbox] = subject, reply
         timer = self._loop.call_later(timeout, self._give_up, inbox, "no answer came")
@@ -52,7 +55,7 @@ class Inbox:
         return waiting[1] if waiting and not waiting[1].done() else None
 
     async def _receive(self, message: Msg) -> None:
-        if message.headers and not message.data:
+        if message.headers and "Status" in message.headers:
             self._give_up(message.subject, "nothing listens")
         elif reply := self._open(message.subject):
             reply.set_result(message.data)

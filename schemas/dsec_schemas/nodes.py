@@ -44,10 +44,14 @@ class Ask(Model):
     """The only one that will do."""
     avoid: list[str] = []
     """Nodes that have just refused."""
+    projects: list[str] = []
+    """The asking project and those above it."""
 
 
 class Place(Message):
     asks: list[Ask]
+    reserved: dict[str, str] = {}
+    """By node, the project that it is kept for."""
 
 
 class Share(Model):

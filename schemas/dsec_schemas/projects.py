@@ -46,10 +46,10 @@ ProjectName = Annotated[Name, AfterValidator(_project_name)]
 class Quota(Model):
     """The most that a project and all below it may hold at once. None leaves it to the projects above."""
 
-    sandboxes: int | None = Field(None, ge=0)
-    cpu: float | None = Field(None, ge=0)
-    memory: Annotated[Size, Field(ge=0)] | None = None
-    storage: Annotated[Size, Field(ge=0)] | None = None
+    sandboxes: int | None = Field(default=None, ge=0, le=10**12)
+    cpu: float | None = Field(default=None, ge=0, le=1e9)
+    memory: Annotated[Size, Field(ge=0, lt=2**63)] | None = None
+    storage: Annotated[Size, Field(ge=0, lt=2**63)] | None = None
     """Bytes of image layers."""
 
     def of(self, resource: Resource) -> float | None:
@@ -197,10 +197,6 @@ class Table:
         """The most that the project could hold if no other held anything."""
         limits = (quota.of(resource) for _, quota in self.bounds(scope))
         return min((limit for limit in limits if limit is not None), default=None)
-
-    def may_use(self, scope: str, node: str) -> bool:
-        """A reserved node serves its project and those below it."""
-        return node not in self.reserved or self.reserved[node] in self.lineage(scope)
 
     def totals(self, held: Mapping[str, Amounts]) -> dict[str, Amounts]:
         """From what each scope holds, what each project's family holds."""

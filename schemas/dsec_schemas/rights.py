@@ -45,7 +45,7 @@ class Holder(NamedTuple):
         return list(dict.fromkeys(subjects.scope(self.project, role) for role in (self.role, "run")))
 
     def rights(self) -> Rights:
-        publish = [subjects.projects(self.scopes[0], self.id, "*")]
+        publish = [subjects.projects(scope, self.id, "*") for scope in self.scopes]
         if self.role == "admin":
             publish.append(subjects.nodes(self.project, "*"))
         for scope in self.scopes:

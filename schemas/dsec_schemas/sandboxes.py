@@ -24,6 +24,7 @@ Backend = Literal["container", "microvm", "vm", "fncall", "simulated"]
 """A `fncall` sandbox is a pool of warm interpreters, which the SDK makes by itself. A `simulated` one is only a record,
 on the stand-in nodes of `dsec loadgen`."""
 Qos = Literal["latency", "normal", "batch"]
+OverQuota = Literal["queue", "raise"]
 Phase = Literal["queued", "starting", "running", "paused", "stopping", "ended"]
 Ending = Literal["stopped", "idle", "failed", "lost"]
 """`failed`: it never started. `lost`: the platform lost it."""
@@ -65,7 +66,7 @@ class Spec(Limits):
     """Variables whose values are kept out of trajectories."""
     user: User | None = None
     cwd: PathText | None = None
-    preload: Annotated[list[Annotated[str, Field(pattern=r"^[\w.]{1,200}$")]], Field(max_length=64)] = []
+    preload: Annotated[list[Annotated[str, Field(pattern=r"^[\w.]+$", max_length=200)]], Field(max_length=64)] = []
     """Modules that a `fncall` pool has imported."""
     login: bool = False
     entrypoint: bool = False
@@ -88,10 +89,11 @@ class Create(Message, Spec):
     """On `subjects.create`. Sending the same `id` again creates nothing more."""
 
     id: Name | None = None
-    """By default `s<n>`, where n is the sequence number in JetStream's acknowledgement."""
+    """By default `s<n>`, where n is the sequence number on its receipt."""
     count: int = Field(1, ge=1, le=MAX_BATCH)
     timeout: Seconds = 600
     """How long it may queue."""
+    over_quota: OverQuota = "queue"
     replay: bool = False
     """Answer with the sandbox that has this key, even if it has been used or has ended."""
 

@@ -9,13 +9,17 @@ nothing, so applying one twice is harmless. Lifecycle applies its own events as 
 node's as they arrive, so the rules give one result whichever of those two the log has first.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dsec_schemas import events
 from dsec_schemas.images import Root
-from dsec_schemas.sandboxes import Ending, Phase, Spec, shard_of
+from dsec_schemas.quotas import Tally
+from dsec_schemas.sandboxes import Ending, OverQuota, Phase, Spec, shard_of
 from dsec_schemas.wire import Problem
+
+_FREE = ("queued", "ended")
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +31,7 @@ class Batch:
     spec: Spec
     created_at: float
     deadline: float
+    over_quota: OverQuota = "queue"
     root: Root | None = None
     sandboxes: list["Sandbox"] = field(default_factory=list)
     requests: list[str] = field(default_factory=list)
@@ -64,6 +69,8 @@ class State:
     keys: dict[tuple[str, str | None, str], Batch] = field(default_factory=dict)
     """By project, job and key."""
     epochs: dict[int, int] = field(default_factory=dict)
+    held: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    """By project, the sandboxes that have a node: neither queued nor ended."""
 
     def apply(self, event: events.AnyEvent, sequence: int = 0) -> None:
         if isinstance(event, events.Claimed):
@@ -74,7 +81,10 @@ class State:
             for sandbox_id in event.ids:
                 sandbox = self.sandboxes.get(sandbox_id)
                 if sandbox and sandbox.batch.project == event.project:
+                    before = sandbox.phase in _FREE
                     self._step(sandbox, event)
+                    if change := before - (sandbox.phase in _FREE):
+                        self.held[event.project].add(sandbox.batch.spec, change)
         elif (event.project, event.request) not in self.requests:
             self._answer(event)
 
@@ -83,7 +93,8 @@ class State:
             self.requests[event.project, event.request] = event
             return
         if isinstance(event, events.Admitted):
-            new = Batch(event.batch, event.project, event.spec, event.at, event.deadline, live=event.count)
+            new = Batch(event.batch, event.project, event.spec, event.at, event.deadline, event.over_quota)
+            new.live = event.count
             self.batches[new.id] = new
             for index in range(event.count):
                 sandbox = Sandbox(f"{new.id}-{index}", new)

@@ -1,6 +1,6 @@
 """The JetStream streams. Lifecycle alone declares these."""
 
-from nats.js.api import StreamConfig
+from nats.js.api import RePublish, StreamConfig
 
 from dsec_schemas import subjects
 from dsec_schemas.trajectories import RETENTION
@@ -13,7 +13,14 @@ TRAJECTORIES = "DSEC_TRAJECTORIES"
 def configs(trajectory_bytes: int) -> list[StreamConfig]:
     return [
         # Not a work queue: killed while one is empty, NATS 2.9 restarts its numbering, and consumers skip messages.
-        StreamConfig(name=REQUESTS, subjects=[subjects.create("*")], max_age=86400),
+        # No acknowledgements: the server would send one to any subject that the caller names, with its own rights.
+        StreamConfig(
+            name=REQUESTS,
+            subjects=[subjects.create("*"), subjects.create("*", ">")],
+            max_age=86400,
+            no_ack=True,
+            republish=RePublish(src=subjects.create("*", ">"), dest=subjects.inbox("$1", ">"), headers_only=True),
+        ),
         StreamConfig(name=EVENTS, subjects=[subjects.event("*", "*", "*", "*", "*")], duplicate_window=30),
         StreamConfig(
             name=TRAJECTORIES,

@@ -126,5 +126,5 @@ def project_of(subject: str) -> str:
 
 
 def may_reply(subject: str, reply: str) -> bool:
-    """A service publishes with its own rights, so it answers only to the asking project's inbox or a service's."""
-    return reply.startswith((f"{inbox(project_of(subject))}.", f"{inbox(SYSTEM)}."))
+    """A service publishes with its own rights, so it answers only to an inbox of the subject's own scope."""
+    return reply.startswith(f"{inbox(project_of(subject))}.")

@@ -71,6 +71,8 @@ class Group:
     async def _add(self) -> None:
         taken = [await pool.node() for pool in self.pools if pool.usable]
         request = wire.build(Create, id=new_id(), avoid_nodes=taken[:256], **self._spec.model_dump(exclude_unset=True))
+        if taken:  # one more pool is not worth waiting for
+            request.over_quota = "raise"
         submission = Submission(self._connection, request, None)
         try:
             while not (page := await submission.next_page()):

@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -20,6 +21,7 @@ from dsec.trajectory import Step, steps
 from dsec_schemas import wire
 from dsec_schemas.errors import Error
 from dsec_schemas.events import EventPage, ReadEvents
+from dsec_schemas.projects import Role
 from dsec_schemas.sandboxes import Backend, Get, Info, List, Listing, Phase, Qos
 from dsec_schemas.usage import Survey, Top
 
@@ -59,10 +61,15 @@ class CreateOptions(TypedDict, total=False):
 
 
 class AsyncClient(AsyncCalls):
-    """Uses its arguments, else `DSEC_URL`, `DSEC_TOKEN` and `DSEC_CA`, else the cluster in `DSEC_HOME`."""
+    """Uses its arguments, else `DSEC_URL`, `DSEC_TOKEN` and `DSEC_CA`, else the cluster in `DSEC_HOME`.
 
-    def __init__(self, url: str | None = None, token: str | None = None, *, ca: str | None = None) -> None:
-        super().__init__(Connection(url, token, ca))
+    With `role="run"`, or `DSEC_ROLE=run`, a build or admin token acts where its project's run tokens do.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, ca: str | None = None, role: Role | None = None
+    ) -> None:
+        super().__init__(Connection(url, token, ca, role or (None if token else os.environ.get("DSEC_ROLE"))))
         self.images = AsyncImages(self._connection, self.create)
         self.rollouts = AsyncRollouts(self._connection, self.create)
         self.projects, self.tokens = AsyncProjects(self._connection), AsyncTokens(self._connection)
@@ -123,43 +130,57 @@ class AsyncClient(AsyncCalls):
 
     def job(self, name: str) -> AsyncJob:
         async def members() -> builtins.list[tuple[Phase, AsyncSandbox]]:
-            return [(info.state, AsyncSandbox(self._connection, info.id)) for info in await self.list_info(job=name)]
+            return [(info.state, AsyncSandbox(where, info.id)) for where, info in await self._listed(name, None)]
 
         wire.build(Get, id=name)
         return AsyncJob(name, members)
 
-    def trajectory(self, sandbox_id: str) -> AsyncGenerator[Step, None]:
+    async def trajectory(self, sandbox_id: str) -> AsyncGenerator[Step, None]:
         """The steps of any sandbox, one at a time, for a week after they were taken."""
-        return steps(self._connection, sandbox_id)
+        found = False
+        for where in self._connection.scopes:
+            async for step in steps(where, sandbox_id):
+                found = True
+                yield step
+            if found:
+                return
 
     async def attach(self, sandbox_id: str) -> AsyncSandbox:
         """A handle on a sandbox that has not ended."""
-        info = await Channel(self._connection, wire.build(Get, id=sandbox_id).id).require_alive()
-        return AsyncSandbox(self._connection, info.id, info.key)
+
+        async def find(where: Connection) -> AsyncSandbox:
+            info = await Channel(where, wire.build(Get, id=sandbox_id).id).require_alive()
+            return AsyncSandbox(where, info.id, info.key)
+
+        return await self._connection.anywhere(find)
 
     async def info(self, sandbox_id: str) -> Info:
         """Of any sandbox, up to an hour after its end."""
-        return await self._connection.lifecycle("get", wire.build(Get, id=sandbox_id), Info)
+        return await self._connection.anywhere(lambda where: where.lifecycle("get", wire.build(Get, id=sandbox_id), Info))
 
     async def list_info(
         self, *, job: str | None = None, labels: Mapping[str, str] | None = None
     ) -> builtins.list[Info]:
         """The sandboxes that have not ended, oldest first."""
-        request, items = wire.build(List, job=job, labels=labels or {}), []
-        while True:
-            page = await self._connection.lifecycle("list", request, Listing)
-            items += page.items
-            if not page.next:
-                return items
-            request.after = page.next
+        return [info for _, info in await self._listed(job, labels)]
+
+    async def _listed(self, job: str | None, labels: Mapping[str, str] | None) -> builtins.list[tuple[Connection, Info]]:
+        items = []
+        for where in self._connection.scopes:
+            request = wire.build(List, job=job, labels=labels or {})
+            while True:
+                page = await where.lifecycle("list", request, Listing)
+                items += [(where, info) for info in page.items]
+                if not page.next:
+                    break
+                request.after = page.next
+        return sorted(items, key=lambda item: item[1].created_at)
 
     async def list(
         self, *, job: str | None = None, labels: Mapping[str, str] | None = None
     ) -> builtins.list[AsyncSandbox]:
         """Handles on the sandboxes that have not ended, oldest first."""
-        return [
-            AsyncSandbox(self._connection, info.id, info.key) for info in await self.list_info(job=job, labels=labels)
-        ]
+        return [AsyncSandbox(where, info.id, info.key) for where, info in await self._listed(job, labels)]
 
     async def events(
         self, *, after: int | None = 0, sandbox: str | None = None, follow: bool = False
@@ -190,8 +211,10 @@ class AsyncClient(AsyncCalls):
 class Client(Blocking[AsyncClient], Calls):
     __doc__ = AsyncClient.__doc__
 
-    def __init__(self, url: str | None = None, token: str | None = None, *, ca: str | None = None) -> None:
-        super().__init__(AsyncClient(url, token, ca=ca))
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, ca: str | None = None, role: Role | None = None
+    ) -> None:
+        super().__init__(AsyncClient(url, token, ca=ca, role=role))
         wait(self.aio.__aenter__())
 
     images = Forwarded[Images]()

@@ -16,12 +16,13 @@ import tenacity
 from nats.aio.client import Client
 
 from dsec_schemas import dialing, subjects, wire
-from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, PermissionDenied
+from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, PermissionDenied
 from dsec_schemas.fields import new_id
 from dsec_schemas.home import ACCESS_FILE, Access, home
 from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
 from dsec_schemas.rights import Holder
 
+T = TypeVar("T")
 M = TypeVar("M", bound=wire.Model)
 
 PATIENCE = 90.0
@@ -136,10 +137,14 @@ class Link:
 class Connection:
     """Connects on first use, and again in a forked process or another event loop."""
 
-    def __init__(self, url: str | None = None, token: str | None = None, ca: str | None = None) -> None:
+    def __init__(
+        self, url: str | None = None, token: str | None = None, ca: str | None = None, role: str | None = None
+    ) -> None:
         self._access = find_access(url, token, ca)
         self.holder = Holder.of(self._access.token)
-        self.project = self.holder.scopes[0]
+        if (role := role or self.holder.role) not in (self.holder.role, "run"):
+            raise InvalidRequest(f"a {self.holder.role} token can act in its own role or as 'run', not as {role!r}")
+        self.project = subjects.scope(self.holder.project, role)
         """The scope that it acts in: see `subjects.scope`."""
         self._links: dict[asyncio.AbstractEventLoop, Link] = {}
         self._sequence = itertools.count(1)
@@ -150,11 +155,19 @@ class Connection:
     @functools.cached_property
     def scopes(self) -> list["Connection"]:
         """Itself, and for a build or admin token a connection that acts where the project's run tokens do."""
-        views = [self]
-        for scope in self.holder.scopes[self.holder.scopes.index(self.project) + 1 :]:
-            views.append(Connection(self._access.url, self._access.token, self._access.ca))
-            views[-1].project = scope
-        return views
+        if self.project == self.holder.scopes[-1]:
+            return [self]
+        return [self, Connection(self._access.url, self._access.token, self._access.ca, "run")]
+
+    async def anywhere(self, find: Callable[["Connection"], Awaitable[T]]) -> T:
+        """What `find` gives in the first of `scopes` where it does not raise `NotFound`."""
+        try:
+            return await find(self)
+        except NotFound:
+            for connection in self.scopes[1:]:
+                with contextlib.suppress(NotFound):
+                    return await find(connection)
+            raise
 
     async def link(self) -> Link:
         if self._closed:

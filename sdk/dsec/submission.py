@@ -32,7 +32,7 @@ class Submission:
         self._deadline = time.monotonic() + request.timeout + GRACE
         self.handed_over = 0
         self._sent = asyncio.ensure_future(
-            connection.send(subjects.create(connection.project), wire.encode(request, sparse=True))
+            connection.send(subjects.create(connection.project, ">"), wire.encode(request, sparse=True))
         )
 
     @property
@@ -40,7 +40,7 @@ class Submission:
         return self.handed_over == self.request.count
 
     async def next_page(self) -> list[Outcome | Error]:
-        """It asks for outcomes without waiting for JetStream's acknowledgement, which saves a round trip."""
+        """It asks for outcomes without waiting for JetStream's receipt, which saves a round trip."""
         try:
             page = await self._connection.lifecycle("wait", Wait(request=self._id, after=self.handed_over), Outcomes)
             if not page.items:
@@ -52,8 +52,7 @@ class Submission:
         return [item.problem.exception() if item.problem else item for item in page.items]
 
     async def _check(self, waiting_for: str) -> None:
-        if b'"error"' in (acknowledgement := await self._sent):
-            raise InfrastructureError(f"the cluster did not queue the request: {acknowledgement.decode()}")
+        await self._sent
         if time.monotonic() > self._deadline:
             raise InfrastructureError(f"create waited {self.request.timeout:g} s for {waiting_for}")
         if self._on_wait:

@@ -70,9 +70,12 @@ def test_a_plain_publish_creates_once(cluster, client):
 def test_a_malformed_request_is_answered(cluster, payload, cause):
     pids = cluster.service("lifecycle")["pid"]
 
-    async def conversation(_, ask, __):
-        acknowledgement = await ask("create", payload)
-        error = (await ask("lifecycle.wait", {"request": f"s{acknowledgement['seq']}"}))["error"]
+    async def conversation(bus, ask, _):
+        receipts = await bus.subscribe("dsec.default.inbox.first.mine")
+        data = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
+        await bus.publish("dsec.default.create.first.mine", data)
+        number = (await receipts.next_msg(20)).headers["Nats-Sequence"]
+        error = (await ask("lifecycle.wait", {"request": f"s{number}"}))["error"]
         assert error["kind"] == "InvalidRequest"
         assert cause in error["message"]
 

@@ -66,6 +66,7 @@ def sandbox_options(function: F) -> F:
         click.option("--pids", type=int, help="The limit on processes and threads."),
         click.option("--network", multiple=True, metavar="RULE", help="Allow a service, domain or address."),
         click.option("--idle-timeout", type=float, metavar="SECONDS", help="Stop after this long unused."),
+        click.option("--over-quota", type=click.Choice(["queue", "raise"]), help="Wait for room, or fail at once."),
         click.option("--entrypoint", is_flag=True, help="Start the image's ENTRYPOINT and CMD."),
         click.option("--job", metavar="NAME", help="The job that it belongs to."),
         label_option("A label."),

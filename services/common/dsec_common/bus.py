@@ -21,7 +21,7 @@ M = TypeVar("M", bound=wire.Model)
 Reply = wire.Model | tuple[wire.Model, bytes]
 ANSWERS = metrics.Counter("requests", "Requests answered, by the error's class or as `ok`.", "outcome")
 
-_inboxes: WeakKeyDictionary[Client, Inbox] = WeakKeyDictionary()
+_inboxes: WeakKeyDictionary[Client, dict[str, Inbox]] = WeakKeyDictionary()
 
 
 async def _log_error(error: Exception) -> None:
@@ -63,24 +63,27 @@ def giving_up(client: Callable[[], Client]) -> Callable[[], Awaitable[None]]:
     """A callback for a reconnection: no request then waits for an answer that went to the old connection."""
 
     async def give_up() -> None:
-        if inbox := _inboxes.get(client()):
+        for inbox in _inboxes.get(client(), {}).values():
             inbox.give_up_all()
 
     return give_up
 
 
-async def send(bus: Client, subject: str, payload: bytes, timeout: float) -> bytes:
-    if bus not in _inboxes:
-        _inboxes[bus] = Inbox(bus, subjects.SYSTEM)
+async def send(bus: Client, subject: str, payload: bytes, timeout: float, scope: str = subjects.SYSTEM) -> bytes:
+    """The reply comes to an inbox of `scope`, in a part where no token may listen."""
+    inboxes = _inboxes.setdefault(bus, {})
+    if scope not in inboxes:
+        inboxes[scope] = Inbox(bus, scope, "" if scope == subjects.SYSTEM else subjects.SYSTEM)
     try:
-        return await _inboxes[bus].request(subject, payload, timeout)
+        return await inboxes[scope].request(subject, payload, timeout)
     except Unanswered as error:
         raise Unanswered(f"{subject}: {error}") from None
 
 
 async def ask(bus: Client, subject: str, request: wire.Model, reply: type[M], timeout: float = 10) -> M:
     """One request. Raises the error in the reply, or `Unanswered`."""
-    return wire.decode_reply(reply, await send(bus, subject, wire.encode(request), timeout))[0]
+    answer = await send(bus, subject, wire.encode(request), timeout, subjects.project_of(subject))
+    return wire.decode_reply(reply, answer)[0]
 
 
 async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[Reply]]) -> None:

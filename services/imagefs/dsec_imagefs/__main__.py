@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import ValidationError
 
-from dsec_common import bus as buses, service
+from dsec_common import bus as buses, projects, service
 from dsec_common.settings import Settings
 from dsec_common.stores import open_store
 from dsec_imagefs import events, janitor
@@ -24,8 +24,9 @@ from dsec_imagefs.readahead import ReadAhead
 from dsec_imagefs.remote import Remote
 from dsec_imagefs.resolver import Resolver
 from dsec_imagefs.settings import ImageSettings
+from dsec_imagefs.storage import Storage
 from dsec_schemas.errors import Error
-from dsec_schemas.subjects import SYSTEM
+from dsec_schemas.subjects import SYSTEM, held
 
 
 @contextlib.asynccontextmanager
@@ -50,12 +51,16 @@ async def imagefs(_: Settings) -> AsyncIterator[None]:
     mounts = Mounts(settings, fetcher, ReadAhead(log, fetcher))
     await mounts.start()
 
-    library = Library(settings, log, remote, fetcher)
+    followed = await projects.follow(bus, settings)
+    storage = Storage(log, followed)
+    await buses.serve(bus, held("imagefs"), storage.held, "imagefs")
+    library = Library(settings, log, remote, fetcher, storage)
     first_use = FirstUse(settings.node, log, library)
     resolver = Resolver(log, fetcher, library, first_use)
     chores = Chores(bus, log, remote, fetcher, resolver)
     await Api(settings.node, log, fetcher, library, resolver, mounts, chores, first_use).listen(bus)
     service.background(janitor.tidy(bus, log, mounts), vital=True)
+    service.background(janitor.clear_removed(log, followed.table, chores), vital=True)
     await bus.flush()
     try:
         yield  # the FUSE process and the mounts stay, for the next fetcher

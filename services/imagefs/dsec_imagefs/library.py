@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 
 from dsec_common.service import background
 from dsec_imagefs import builder, chunks, events
@@ -23,6 +23,7 @@ from dsec_imagefs.index import HERE, Index, Row
 from dsec_imagefs.log import Log
 from dsec_imagefs.remote import Remote
 from dsec_imagefs.settings import ImageSettings
+from dsec_imagefs.storage import Storage
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound
 from dsec_schemas.fields import new_id
 from dsec_schemas.images import MAX_LAYERS, Conversion, ImageConfig, ImageInfo, LayerInfo, Step, full_tag
@@ -37,7 +38,8 @@ def _source_key(conversion: Conversion) -> str | None:
 
 
 class Library:
-    def __init__(self, settings: ImageSettings, log: Log, remote: Remote, fetcher: Fetcher) -> None:
+    def __init__(self, settings: ImageSettings, log: Log, remote: Remote, fetcher: Fetcher, storage: Storage) -> None:
+        self._storage = storage
         self._settings, self._log, self._remote, self._fetcher = settings, log, remote, fetcher
         self._empty = settings.node_dir / "empty"
         self._empty.mkdir(exist_ok=True)
@@ -76,13 +78,14 @@ class Library:
         async with turn, self._builders, self._writing(project, holder) as writer:
             blobs = BlobWriter(writer, await self._log.current(), self._remote, self._fetcher)
             try:
-                metadata, report = await self._build(job, tar, blobs)
+                metadata, report = await self._build(job, tar, blobs, await self._storage.gauge(project))
                 layer = await self._store(writer, await blobs.finish(), metadata, blobs.hooks, report)
             except BaseException:
                 background(self._discard(blobs))
                 raise
             written = events.Written(writer=writer, holder=holder, layer=layer, source=_source_key(how))
-            await self._log.append(project, written)
+            async with self._storage.taking(project, 0 if self._log.catalog.owns(project, layer.digest) else layer.size):
+                await self._log.append(project, written)
         return layer.info.model_copy(update={"notes": list(report.notes)})
 
     async def generate(self, root: Inode) -> str:
@@ -138,7 +141,7 @@ class Library:
             renewing.cancel()
 
     async def _build(
-        self, job: builder.Job, tar: AsyncIterable[bytes], blobs: BlobWriter
+        self, job: builder.Job, tar: AsyncIterable[bytes], blobs: BlobWriter, require: Callable[[int], None]
     ) -> tuple[list[chunks.Chunk], builder.Report]:
         process = await asyncio.create_subprocess_exec(
             *[sys.executable, "-P", "-m", "dsec_imagefs.builder", json.dumps(job), str(self._empty)],
@@ -149,7 +152,7 @@ class Library:
         )
         assert process.stdin and process.stdout
         feeding = asyncio.create_task(_feed(tar, process.stdin))
-        collecting = asyncio.create_task(_collect(process.stdout, blobs))
+        collecting = asyncio.create_task(_collect(process.stdout, blobs, require))
         try:
             await asyncio.wait([feeding, collecting], return_when=asyncio.FIRST_COMPLETED)
             if feeding.done():
@@ -202,8 +205,8 @@ async def _feed(tar: AsyncIterable[bytes], pipe: asyncio.StreamWriter) -> None:
     pipe.close()
 
 
-async def _collect(pipe: asyncio.StreamReader, blobs: BlobWriter) -> tuple[list[chunks.Chunk], builder.Report]:
-    metadata = []
+async def _collect(pipe: asyncio.StreamReader, blobs: BlobWriter, require: Callable[[int], None]) -> tuple[list[chunks.Chunk], builder.Report]:
+    metadata, total = [], 0
     while True:
         try:
             kind, chunk_id, size, length = builder.RECORD.unpack(await pipe.readexactly(builder.RECORD.size))
@@ -211,6 +214,7 @@ async def _collect(pipe: asyncio.StreamReader, blobs: BlobWriter) -> tuple[list[
         except asyncio.IncompleteReadError:
             raise InfrastructureError("the layer builder died; the imagefs log may say why") from None
         if kind == builder.DATA:
+            require(total := total + size)
             await blobs.add(chunks.Chunk(chunk_id, size, body))
         elif kind == builder.METADATA:
             metadata.append(chunks.Chunk(chunk_id, size, body))

@@ -4,12 +4,13 @@ import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from dsec_common import broker, service, standby
+from dsec_common import broker, projects, service, standby
 from dsec_common.settings import Settings
 from dsec_lifecycle.admission import Admission
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.queries import Queries
 from dsec_lifecycle.scheduler import Scheduler
+from dsec_lifecycle.tenancy import Tenancy
 from dsec_lifecycle.upkeep import Upkeep
 from dsec_schemas import streams, subjects
 from dsec_schemas.fields import GIB
@@ -19,17 +20,21 @@ from dsec_schemas.fields import GIB
 async def serve(settings: Settings) -> AsyncIterator[None]:
     bus = await broker.connect(settings)
     journal = Journal(bus.nats)
-    scheduler = Scheduler(bus.nats, journal)
-    admission = Admission(journal, scheduler)
+    followed = await projects.follow(bus.nats, settings)
+    scheduler = Scheduler(bus.nats, journal, followed.table)
+    tenancy = Tenancy(followed, journal.state, scheduler)
+    admission = Admission(journal, scheduler, tenancy)
     upkeep = Upkeep(bus.nats, journal, scheduler, settings.node_timeout)
     await journal.open(
         settings.stream_replicas, settings.trajectory_size or min(50 * GIB, shutil.disk_usage(settings.home).free // 4)
     )
     for batch in dict.fromkeys(sandbox.batch for sandbox in journal.state.live.values() if not sandbox.settled):
         scheduler.add(batch)
+    tenancy.follow()
+    bus.serve(subjects.held("lifecycle"), tenancy.held)
     bus.listen(subjects.heartbeat("*"), upkeep.hear)
     bus.serve(subjects.lifecycle("*", "*"), Queries(journal, scheduler, admission, upkeep).handle)
-    bus.work(streams.REQUESTS, subjects.create("*"), "lifecycle", admission.admit)
+    bus.work(streams.REQUESTS, "dsec.>", "lifecycle", admission.admit)
     await bus.start()
     await bus.nats.publish(subjects.ROLL_CALL)
     service.background(scheduler.run(), vital=True)

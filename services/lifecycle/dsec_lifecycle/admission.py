@@ -7,6 +7,7 @@ from nats.aio.msg import Msg
 
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.scheduler import Scheduler
+from dsec_lifecycle.tenancy import Tenancy
 from dsec_schemas import events, subjects, wire
 from dsec_schemas.errors import Error, InvalidRequest, KeyInUse, NotFound, TrajectoryDiverged
 from dsec_schemas.sandboxes import Create, Spec, Wait, batch_id
@@ -17,7 +18,8 @@ MAY_DIFFER_IN_REPLAY = ("secrets", "labels", "idle_timeout", "pause_timeout")
 
 
 class Admission:
-    def __init__(self, journal: Journal, scheduler: Scheduler) -> None:
+    def __init__(self, journal: Journal, scheduler: Scheduler, tenancy: Tenancy) -> None:
+        self._tenancy = tenancy
         self._journal, self._scheduler, self._state = journal, scheduler, journal.state
 
     async def admit(self, message: Msg) -> None:
@@ -29,6 +31,7 @@ class Admission:
         except InvalidRequest as error:
             return await self.reject(project, _salvage_id(message.data) or unnamed, error)
         request_id = request.id or unnamed
+        await self._tenancy.projects.current()
         if request.key:
             await self._journal.catch_up()  # its first use may be on its way from the node
         if (project, request_id) in self._state.requests:
@@ -38,6 +41,7 @@ class Admission:
             if holder := self._holder(project, spec, request):
                 await self._journal.write(events.Joined(project=project, batch=holder.id, request=request_id))
                 return None
+            self._tenancy.check(project, spec, request)
         except Error as error:
             return await self.reject(project, request_id, error)
         sent = metadata.timestamp.timestamp()
@@ -48,6 +52,7 @@ class Admission:
             count=request.count,
             spec=spec,
             deadline=sent + request.timeout,
+            over_quota=request.over_quota,
         )
         written = self._journal.write(event)
         self._scheduler.add(self._state.batches[event.batch], written)

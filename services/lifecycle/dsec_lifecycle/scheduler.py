@@ -2,6 +2,7 @@
 
 Sandboxes wait in one line for each project, job and kind of node needed. The lines take turns, so a
 burst holds up nobody else, and neither does a request for a scarce kind of node.
+A line at its project's quota is passed over.
 """
 
 import asyncio
@@ -19,9 +20,11 @@ from dsec_common import bus
 from dsec_common.service import background
 from dsec_lifecycle.journal import Journal
 from dsec_schemas import events, subjects, wire
-from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest
+from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, QuotaExceeded
 from dsec_schemas.images import Resolve, Resolved, Root
 from dsec_schemas.nodes import Ask, Place, Placed, Placements
+from dsec_schemas.projects import Table
+from dsec_schemas.quotas import Budget
 from dsec_schemas.sandboxes import Ending
 from dsec_schemas.state import Batch, Sandbox
 
@@ -47,19 +50,23 @@ class Waiting:
 class Line:
     sandboxes: deque[Sandbox] = field(default_factory=deque)
     reason: str = "its turn"
+    at_quota: bool = False
+    stuck: bool = False
+    """Its last turn found no node, so it keeps no quota from the lines behind it."""
 
 
 def _line_key(batch: Batch) -> Hashable:
     spec = batch.spec
     return (
         batch.project,
+        batch.over_quota,
         spec.job,
         spec.backend,
         spec.cpu,
         spec.memory,
         spec.disk,
         spec.pids,
-        spec.origin and spec.origin.sandbox,
+        spec.origin and (spec.origin.sandbox, spec.origin.grader),
         *spec.node_labels.items(),
     )
 
@@ -80,12 +87,20 @@ def _on_top(below: Root, whole: Root, added: list[str]) -> Root:
 
 
 class Scheduler:
-    def __init__(self, nats: Client, journal: Journal) -> None:
-        self._nats, self._journal = nats, journal
+    def __init__(self, nats: Client, journal: Journal, table: Table) -> None:
+        self._nats, self._journal, self._table = nats, journal, table
         self.waiting: dict[str, Waiting] = {}
         self._lines: dict[Hashable, Line] = {}
         self._imports: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self.wake = asyncio.Event()
+        journal.observers.append(self._observe)
+
+    def _observe(self, event: events.AnyEvent) -> None:
+        if self._lines and isinstance(event, events.Ended | events.Closed):
+            self.wake.set()
+
+    def _budget(self) -> Budget:
+        return Budget(self._table, self._journal.state.held)
 
     def add(self, batch: Batch, admitted: Awaitable[object] | None = None) -> None:
         waiting = self.waiting[batch.id] = Waiting(batch, root=batch.root)
@@ -161,7 +176,7 @@ class Scheduler:
     async def _round(self) -> tuple[int, bool]:
         """Give the first lines a turn. Returns how many, and whether any sandbox left them."""
         groups: list[tuple[Line, list[Sandbox]]] = []
-        asked = 0
+        asked, present, planned = 0, self._budget(), self._budget()
         for key, line in list(itertools.islice(self._lines.items(), ROUND)):
             if len(groups) >= ROUND:
                 break
@@ -171,27 +186,26 @@ class Scheduler:
             if not line.sandboxes:
                 del self._lines[key]
                 continue
-            head = {
-                sandbox.id: sandbox for sandbox in itertools.islice(line.sandboxes, TURN) if sandbox.phase == "queued"
-            }
-            groups += [
-                (line, list(group)) for _, group in itertools.groupby(head.values(), lambda s: (s.batch, s.attempt))
-            ]
+            head = self._head(line, present, planned)
+            if not head and len(self._lines) > ROUND:
+                self._lines[key] = self._lines.pop(key)
+            groups += [(line, list(group)) for _, group in itertools.groupby(head, lambda s: (s.batch, s.attempt))]
         if not groups:
             return asked, False
         roots = [self.root(group[0].batch) for _, group in groups]
-        request = Place(asks=[self._ask(group, root) for (_, group), root in zip(groups, roots, strict=True) if root])
+        asks = [self._ask(group, root) for (_, group), root in zip(groups, roots, strict=True) if root]
+        request = Place(asks=asks, reserved=self._table.reserved)
         try:
             answers = (await bus.ask(self._nats, subjects.place(subjects.SYSTEM), request, Placements, 2)).answers
         except InfrastructureError:
             answers = [Placed(waiting_for="placement to answer")] * len(groups)
             asyncio.get_running_loop().call_later(RETRY_PAUSE, self.wake.set)
-        served = []
+        served, budget = [], self._budget()
         for (line, group), root, answer in zip(groups, roots, answers, strict=True):
             assert root
-            line.reason = answer.waiting_for or "its turn"
+            line.reason, line.stuck = answer.waiting_for or "its turn", not answer.shares
             if answer.shares or answer.never:
-                self._assign(group, root, answer)
+                self._assign(group, root, answer, budget)
                 served.append(_line_key(group[0].batch))
         # Those that got nothing stay in front, unless that would hide the lines behind them.
         for key in (
@@ -200,13 +214,32 @@ class Scheduler:
             self._lines[key] = self._lines.pop(key)
         return asked, bool(served)
 
-    def _assign(self, group: list[Sandbox], root: Root, answer: Placed) -> None:
+    def _head(self, line: Line, present: Budget, planned: Budget) -> list[Sandbox]:
+        """The sandboxes for a line's turn: as many as the quota leaves, after the lines before it."""
+        batch = line.sandboxes[0].batch
+        room = planned.room(batch.project, batch.spec)
+        line.at_quota = not room.fits
+        if line.at_quota:
+            line.reason = room.bound
+            if batch.over_quota == "raise" and not present.room(batch.project, batch.spec).fits:
+                refused = {sandbox.id: sandbox for sandbox in line.sandboxes if sandbox.phase == "queued"}
+                self.close(refused.values(), "failed", QuotaExceeded(f"there is no room in {room.bound}"))
+            return []
+        first = itertools.islice(line.sandboxes, int(min(TURN, room.fits)))
+        head = {sandbox.id: sandbox for sandbox in first if sandbox.phase == "queued"}
+        if not line.stuck:
+            planned.take(batch.project, batch.spec, len(head))
+        return list(head.values())
+
+    def _assign(self, group: list[Sandbox], root: Root, answer: Placed, budget: Budget) -> None:
         if answer.never:
             return self.close(group, "failed", InvalidRequest(answer.never))
         batch, attempt = group[0].batch, group[0].attempt + 1
         queued = (sandbox.id for sandbox in group if sandbox.phase == "queued")
         for share in answer.shares:
-            if ids := list(itertools.islice(queued, share.count)):
+            allowed = int(min(share.count, budget.room(batch.project, batch.spec).fits))
+            if ids := list(itertools.islice(queued, allowed)):
+                budget.take(batch.project, batch.spec, len(ids))
                 order = events.Assigned(
                     project=batch.project,
                     batch=batch.id,
@@ -263,7 +296,9 @@ class Scheduler:
             elif now > batch.deadline:
                 late = [sandbox for sandbox in batch.sandboxes if not sandbox.settled]
                 waited = f"{batch.deadline - batch.created_at:.0f} s"
-                self.close(late, "failed", InfrastructureError(f"create waited {waited} for {self.reason(late[0])}"))
+                line = self._lines.get(_line_key(batch))
+                kind = QuotaExceeded if line and line.at_quota and waiting.root else InfrastructureError
+                self.close(late, "failed", kind(f"create waited {waited} for {self.reason(late[0])}"))
 
     def _ask(self, group: list[Sandbox], root: Root) -> Ask:
         spec = group[0].batch.spec
@@ -275,4 +310,5 @@ class Scheduler:
             layers=[digest[:16] for digest in root.layers[-8:]],
             node=parent.node if (parent := self._parent(group[0].batch)) else None,
             avoid=[*{sandbox.node for sandbox in group if sandbox.node}, *spec.avoid_nodes],
+            projects=self._table.lineage(group[0].batch.project) if self._table.reserved else [],
         )

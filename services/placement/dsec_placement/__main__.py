@@ -29,7 +29,8 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
 
     async def place(message: Msg) -> Placements:
         await informed.wait()
-        return Placements(answers=[fleet.place(ask, time.monotonic()) for ask in wire.decode(Place, message.data).asks])
+        request = wire.decode(Place, message.data)
+        return Placements(answers=[fleet.place(ask, time.monotonic(), request.reserved) for ask in request.asks])
 
     bus = await broker.connect(settings)
     bus.listen(subjects.heartbeat("*"), hear)

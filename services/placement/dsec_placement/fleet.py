@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Ask, Heartbeat, Placed, Share, Ticket
@@ -45,10 +46,12 @@ class Node:
             del self.layers[next(iter(self.layers))]
 
 
-def unfit(node: Heartbeat, ask: Ask) -> str | None:
+def unfit(node: Heartbeat, ask: Ask, reserved: Mapping[str, str]) -> str | None:
     """Why this node could never serve it."""
     if ask.node not in (None, node.node):
         return f"a fork starts on its parent's node, {ask.node}"
+    if ask.node is None and node.node in reserved and reserved[node.node] not in ask.projects:
+        return "it is reserved for another project"
     if ask.backend not in node.backends:
         return f"it has no {ask.backend} backend"
     if missing := ask.node_labels.items() - node.labels.items():
@@ -72,20 +75,27 @@ class Fleet:
         while node.pending and (node.pending[0][0] <= seen or node.pending[0][1] < now - IN_FLIGHT_FOR):
             node.in_flight -= node.pending.popleft()[2]
 
-    def place(self, ask: Ask, now: float) -> Placed:
+    def place(self, ask: Ask, now: float, reserved: Mapping[str, str] = {}) -> Placed:
+        """A project fills the nodes that are reserved for it before it takes shared ones."""
         known = [node for node in self.nodes.values() if now - node.heard < self._forget_after]
         if ask.backend != "simulated":  # stand-ins must not turn a wait for a real node into a refusal
             known = [node for node in known if "simulated" not in node.beat.backends]
         if not known:
             return Placed(waiting_for="a node to join the cluster")
-        if not (able := [node for node in known if not unfit(node.beat, ask)]):
-            reasons = [f"node {node.beat.node}: {unfit(node.beat, ask)}" for node in known[:3]]
+        if not (able := [node for node in known if not unfit(node.beat, ask, reserved)]):
+            reasons = [f"node {node.beat.node}: {unfit(node.beat, ask, reserved)}" for node in known[:3]]
             return Placed(never=f"no node could ever serve this request ({'; '.join(reasons)})")
         healthy = [node for node in able if now - node.heard < HEALTHY_FOR]
         open_nodes = [node for node in healthy if node.room > 0]
         open_nodes = [node for node in open_nodes if node.beat.node not in ask.avoid] or open_nodes
+        shared: list[Node] = []
+        if reserved:
+            shared = [node for node in open_nodes if node.beat.node not in reserved]
+            open_nodes = [node for node in open_nodes if node.beat.node in reserved]
         counts: Counter[str] = Counter()
         for _ in range(ask.count):
+            if not open_nodes:
+                open_nodes, shared = shared, []
             if not open_nodes:
                 break
             sample = self._chance.sample(open_nodes, SAMPLE) if len(open_nodes) > SAMPLE else open_nodes
