@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from dsec_schemas.fields import GIB, KIB, MIB, AbsolutePath, Environment, Name, PathText, Size, Text
 from dsec_schemas.images import MAX_LAYERS, Reference, Root
 from dsec_schemas.network import BACKENDS, Rules, unsupported
+from dsec_schemas.subjects import DEFAULT_PROJECT
 from dsec_schemas.usage import Usage
 from dsec_schemas.wire import Message, Model, Problem
 
@@ -171,6 +172,8 @@ class Stop(Message):
 
 class Info(Message):
     id: str
+    scope: str = DEFAULT_PROJECT
+    """Its project, with `--run` added if a run token made it."""
     state: Phase
     image: str
     layers: list[str]

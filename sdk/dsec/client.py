@@ -130,20 +130,21 @@ class AsyncClient(AsyncCalls):
 
     def job(self, name: str) -> AsyncJob:
         async def members() -> builtins.list[tuple[Phase, AsyncSandbox]]:
-            return [(info.state, AsyncSandbox(where, info.id)) for where, info in await self._listed(name, None)]
+            return [(info.state, self._handle(info)) for info in await self.list_info(job=name)]
 
         wire.build(Get, id=name)
         return AsyncJob(name, members)
 
     async def trajectory(self, sandbox_id: str) -> AsyncGenerator[Step, None]:
         """The steps of any sandbox, one at a time, for a week after they were taken."""
-        found = False
-        for where in self._connection.scopes:
-            async for step in steps(where, sandbox_id):
-                found = True
-                yield step
-            if found:
-                return
+
+        async def begin(where: Connection) -> tuple[AsyncGenerator[Step, None], Step | None]:
+            return (rest := steps(where, sandbox_id)), await anext(rest, None)
+
+        rest, step = await self._connection.anywhere(begin)
+        while step:
+            yield step
+            step = await anext(rest, None)
 
     async def attach(self, sandbox_id: str) -> AsyncSandbox:
         """A handle on a sandbox that has not ended."""
@@ -156,31 +157,34 @@ class AsyncClient(AsyncCalls):
 
     async def info(self, sandbox_id: str) -> Info:
         """Of any sandbox, up to an hour after its end."""
-        return await self._connection.anywhere(lambda where: where.lifecycle("get", wire.build(Get, id=sandbox_id), Info))
+        return await self._connection.anywhere(
+            lambda where: where.lifecycle("get", wire.build(Get, id=sandbox_id), Info)
+        )
 
     async def list_info(
         self, *, job: str | None = None, labels: Mapping[str, str] | None = None
     ) -> builtins.list[Info]:
         """The sandboxes that have not ended, oldest first."""
-        return [info for _, info in await self._listed(job, labels)]
-
-    async def _listed(self, job: str | None, labels: Mapping[str, str] | None) -> builtins.list[tuple[Connection, Info]]:
         items = []
         for where in self._connection.scopes:
             request = wire.build(List, job=job, labels=labels or {})
             while True:
                 page = await where.lifecycle("list", request, Listing)
-                items += [(where, info) for info in page.items]
+                items += page.items
                 if not page.next:
                     break
                 request.after = page.next
-        return sorted(items, key=lambda item: item[1].created_at)
+        return sorted(items, key=lambda info: info.created_at)
+
+    def _handle(self, info: Info, key: str | None = None) -> AsyncSandbox:
+        where = self._connection if info.scope == self._connection.project else self._connection.scopes[-1]
+        return AsyncSandbox(where, info.id, key)
 
     async def list(
         self, *, job: str | None = None, labels: Mapping[str, str] | None = None
     ) -> builtins.list[AsyncSandbox]:
         """Handles on the sandboxes that have not ended, oldest first."""
-        return [AsyncSandbox(where, info.id, info.key) for where, info in await self._listed(job, labels)]
+        return [self._handle(info, info.key) for info in await self.list_info(job=job, labels=labels)]
 
     async def events(
         self, *, after: int | None = 0, sandbox: str | None = None, follow: bool = False

@@ -78,7 +78,7 @@ def each(
 
         def one(info: "dsec.Info") -> list[T]:
             with contextlib.suppress(dsec.NotFound, dsec.SandboxLost):  # it has ended just now
-                return [act(dsec.Sandbox(dsec.AsyncSandbox(client.aio._connection, info.id)))]
+                return [act(dsec.Sandbox(client.aio._handle(info)))]
             return []
 
         chosen = [info for info in reversed(found) if (info.state in states if states else info.state != "ended")]

@@ -3,11 +3,11 @@
 from typing import Any
 
 import click
+from pydantic import ByteSize
 
 import dsec
 from dsec.cli.options import F, together
 from dsec.cli.output import json_option, print_json, print_table
-from dsec.cli.text import size
 from dsec_schemas.project_requests import ProjectInfo
 from dsec_schemas.projects import RESOURCES, Resource
 
@@ -27,7 +27,7 @@ def _quota(options: dict[str, str | None]) -> dict[str, Any]:
 
 def _cell(info: ProjectInfo, resource: Resource) -> str:
     def show(amount: float) -> str:
-        return size(int(amount)) if resource in ("memory", "storage") else f"{amount:.15g}"
+        return ByteSize(amount).human_readable() if resource in ("memory", "storage") else f"{amount:.15g}"
 
     used, limit = show(getattr(info.used, resource)) if info.used else "?", info.limit.of(resource)
     return used if limit is None else f"{used} / {show(limit)}"

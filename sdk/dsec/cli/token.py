@@ -17,7 +17,11 @@ def token() -> None:
 
 @token.command("create")
 @click.option(
-    "--role", type=click.Choice(get_args(Role), case_sensitive=False), default="run", show_default=True, help="Its role."
+    "--role",
+    type=click.Choice(get_args(Role), case_sensitive=False),
+    default="run",
+    show_default=True,
+    help="Its role.",
 )
 @click.option("--project", metavar="NAME", help="Its project.  [default: the caller's own]")
 @click.option("--name", default="", help="A note on what it is for.")

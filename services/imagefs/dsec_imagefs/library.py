@@ -84,7 +84,9 @@ class Library:
                 background(self._discard(blobs))
                 raise
             written = events.Written(writer=writer, holder=holder, layer=layer, source=_source_key(how))
-            async with self._storage.taking(project, 0 if self._log.catalog.owns(project, layer.digest) else layer.size):
+            async with self._storage.taking(
+                project, 0 if self._log.catalog.owns(project, layer.digest) else layer.size
+            ):
                 await self._log.append(project, written)
         return layer.info.model_copy(update={"notes": list(report.notes)})
 
@@ -205,7 +207,9 @@ async def _feed(tar: AsyncIterable[bytes], pipe: asyncio.StreamWriter) -> None:
     pipe.close()
 
 
-async def _collect(pipe: asyncio.StreamReader, blobs: BlobWriter, require: Callable[[int], None]) -> tuple[list[chunks.Chunk], builder.Report]:
+async def _collect(
+    pipe: asyncio.StreamReader, blobs: BlobWriter, require: Callable[[int], None]
+) -> tuple[list[chunks.Chunk], builder.Report]:
     metadata, total = [], 0
     while True:
         try:

@@ -164,6 +164,7 @@ class Queries:
         spec, root, waiting_for = sandbox.batch.spec, sandbox.batch.root, self._scheduler.reason(sandbox)
         return Info(
             id=sandbox.id,
+            scope=sandbox.batch.project,
             state=sandbox.phase,
             image=spec.image,
             layers=spec.layers,

@@ -20,7 +20,7 @@ from dsec_nodeagent.vm.machine import Machine
 from dsec_nodeagent.vm.settings import VmSettings
 from dsec_schemas.fields import GIB, MIB, new_id
 from dsec_schemas.sandboxes import Spec
-from dsec_schemas.subjects import SYSTEM
+from dsec_schemas.subjects import SYSTEM, owner
 
 TEMPLATE_IDLE = 600
 """A template leaves memory when no guest has started from it for this long, and its last copy has ended."""
@@ -81,7 +81,7 @@ class Workshop:
             pids=shape.cpus + QEMU_THREADS,
         )
         largest_file = spec.disk if files.own_disk else 2 * spec.disk * 65 // 64 + 8 * MIB  # with qcow2's tables
-        files.mergeable = project == self.settings.merge_project
+        files.mergeable = owner(project) == self.settings.merge_project
         jail = await self._host.runtime.create(name, project, limits, [str(self._root)], "/")
         try:
             return Machine(jail, shape, files, largest_file, closing)
