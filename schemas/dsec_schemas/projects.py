@@ -272,7 +272,7 @@ class Table:
 
     def _set_quota(self, caller: Token, event: QuotaSet) -> None:
         project = self.within(caller, event.project)
-        changes = {resource: event.quota.of(resource) for resource in event.resources}
+        changes: dict[str, float | None] = {resource: event.quota.of(resource) for resource in event.resources}
         if project.parent:
             if project.name == caller.project:
                 raise PermissionDenied(f"the quota of {project.name!r} is set by an admin of a project above it")

@@ -41,9 +41,7 @@ class Storage:
 
         def require(size: int) -> None:
             if size > room:
-                raise QuotaExceeded(
-                    f"the layer does not fit the storage quota of {bound}; remove images, then run gc"
-                )
+                raise QuotaExceeded(f"the layer does not fit the storage quota of {bound}; remove images, then run gc")
 
         return require
 
