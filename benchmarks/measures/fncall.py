@@ -17,7 +17,7 @@ BARE = "A new interpreter, no sandbox"
 ONE = "One function call"
 
 
-def _throughput(bench: Bench, name: str, calls: Callable[[int], object], count: int, basis: str) -> Iterator[Figure]:
+def throughput(bench: Bench, name: str, calls: Callable[[int], object], count: int, basis: str) -> Iterator[Figure]:
     for step in ramp(count)[:2]:
         bench.guard.check()
         calls(step)
@@ -40,11 +40,11 @@ def _bare(bench: Bench) -> Iterator[Figure]:
 
     cores, count = len(os.sched_getaffinity(0)), bench.size(1000, 50)
     at_once = min((cores, 2 * cores), key=lambda choice: timed(lambda: repeat(start, count // 5, choice)))
-    yield from _throughput(bench, BARE, lambda number: repeat(start, number, at_once), count, f"{at_once} at once")
+    yield from throughput(bench, BARE, lambda number: repeat(start, number, at_once), count, f"{at_once} at once")
     yield from latency(ONE, BARE, [timed(start) for _ in range(count // 2)])
 
 
-def _many(system: Dsec, code: str, language: str) -> Callable[[int], None]:
+def many(system: Dsec, code: str, language: str) -> Callable[[int], None]:
     def calls(count: int) -> None:
         for result in system.client.call_many([code] * count, language=language):
             expect(result.stdout_bytes)
@@ -56,9 +56,9 @@ def dsec(bench: Bench) -> Iterator[Figure]:
     yield from _bare(bench)
     count = bench.size(10_000, 500)
     with bench.dsec() as system:
-        yield from _throughput(bench, system.name, _many(system, CODE, "python"), count, "call_many")
+        yield from throughput(bench, system.name, many(system, CODE, "python"), count, "call_many")
         samples = [timed(lambda: expect(system.client.call(CODE).stdout_bytes)) for _ in range(count // 5)]
         yield from latency(ONE, system.name, samples)
-        writing = _many(system, f"{CODE}\nopen('file', 'w').write('x')", "python")
-        yield from _throughput(bench, "dsec, writing a file", writing, count // 5, "call_many")
-        yield from _throughput(bench, "dsec, bash", _many(system, COMMAND, "bash"), count // 10, "call_many")
+        writing = many(system, f"{CODE}\nopen('file', 'w').write('x')", "python")
+        yield from throughput(bench, "dsec, writing a file", writing, count // 5, "call_many")
+        yield from throughput(bench, "dsec, bash", many(system, COMMAND, "bash"), count // 10, "call_many")

@@ -8,16 +8,16 @@ import io
 import os
 import posixpath
 import stat
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dsec.blocking import Blocking, blocking, blocking_as, iterating
+from dsec.blocking import Blocking, blocking, blocking_as, iterating, wait
 from dsec.channel import Channel, Data
 from dsec.file_details import Details, described
 from dsec.opening import opening
-from dsec.watch import AsyncWatch, Watch
+from dsec.watch import AsyncWatch, Watch, find_watch, start_watch
 from dsec_schemas import errors, tree, wire
 from dsec_schemas.fields import GIB
 from dsec_schemas.operations import FileCall
@@ -170,11 +170,11 @@ class AsyncFiles:
     @opening
     async def watch(self, path: Path, *, recursive: bool = False, user: str | None = None) -> AsyncWatch:
         """Note the changes in a directory from now on, until the watch is closed."""
-        return await AsyncWatch.start(self._channel, _call("watch", path, user, recursive=recursive))
+        return await start_watch(self._channel, _call("watch", path, user, recursive=recursive))
 
     async def watching(self, watch_id: str) -> AsyncWatch:
         """Take over an open watch, from any client."""
-        return await AsyncWatch.find(self._channel, watch_id)
+        return await find_watch(self._channel, watch_id)
 
     async def list(self, path: Path = ".", *, user: str | None = None) -> builtins.list[Entry]:
         return [*_entries((await self._channel.run(_call("list", path, user))).stdout_bytes)]
@@ -304,3 +304,13 @@ class Files(Blocking[AsyncFiles]):
     remove = blocking(AsyncFiles.remove)
     upload = blocking(AsyncFiles.upload)
     download = blocking(AsyncFiles.download)
+
+    def write_from(self, path: Path, blocks: Iterable[bytes], *, user: str | None = None) -> None:
+        """Like `write`, for data of any size. `blocks` is read in another thread."""
+
+        async def pulled() -> AsyncGenerator[bytes, None]:
+            source = iter(blocks)
+            while (block := await asyncio.to_thread(next, source, None)) is not None:
+                yield block
+
+        wait(self.aio.write_from(path, pulled(), user=user))

@@ -124,6 +124,7 @@ class AsyncImages:
         args: Mapping[str, str] | None = None,
         target: str | None = None,
         cache: bool = True,
+        pull: bool = True,
         cpu: float | None = None,
         memory: int | str | None = None,
         disk: int | str | None = None,
@@ -135,6 +136,7 @@ class AsyncImages:
 
         `args` are values for its ARGs, and `target` is the stage to stop at. The limits hold for each step.
         `network` holds the rules of each RUN. One that fails raises `InvalidRequest`, with the end of its output.
+        Without `pull`, an image that the project lacks raises `NotFound`, and no registry is asked.
         """
         from dsec.building.builder import build_image
         from dsec.building.workshop import Workshop
@@ -142,7 +144,7 @@ class AsyncImages:
         check_name(name)
         rules = wire.build(SetNetwork, network=network).network
         limits = {"cpu": cpu, "memory": memory, "disk": disk}
-        shop = Workshop(self.layers, self.first_use, self._create, limits, rules, cache, timeout, on_output)
+        shop = Workshop(self.layers, self.first_use, self._create, limits, rules, cache, timeout, on_output, pull)
         return await build_image(
             shop, Path(context), Path(dockerfile) if dockerfile else None, args or {}, target, name
         )

@@ -29,26 +29,6 @@ class AsyncWatch:
         self._early: list[FileEvent] = []
         self._asking = asyncio.Lock()
 
-    @classmethod
-    async def start(cls, channel: Channel, call: FileCall) -> Self:
-        request = Start(op=await channel.connection.operation_id(), action=call)
-        with contextlib.ExitStack() as unless_started:
-            op = unless_started.enter_context(Operation(channel, request.op, request))
-            await op.start(more_input=True, detach=True)
-            watch = cls(op)
-            watch._early = await watch.changes()  # its first answer shows that it is watching
-            unless_started.pop_all()
-        return watch
-
-    @classmethod
-    async def find(cls, channel: Channel, watch_id: str) -> Self:
-        for item in (await channel.ask("processes", Request(), Processes))[0].items:
-            if item.op == watch_id and item.action.kind == "watch":
-                op = Operation(channel, watch_id)
-                op.offsets = item.printed
-                return cls(op)
-        raise NotFound(f"the sandbox has no watch {watch_id[:60]!r}: it was closed, or had too many unread changes")
-
     async def changes(self, *, wait: bool = False) -> list[FileEvent]:
         """Those since the last call. With `wait`, at least one."""
         async with self._asking:
@@ -77,6 +57,26 @@ class AsyncWatch:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+async def start_watch(channel: Channel, call: FileCall) -> AsyncWatch:
+    request = Start(op=await channel.connection.operation_id(), action=call)
+    with contextlib.ExitStack() as unless_started:
+        op = unless_started.enter_context(Operation(channel, request.op, request))
+        await op.start(more_input=True, detach=True)
+        watch = AsyncWatch(op)
+        watch._early = await watch.changes()  # its first answer shows that it is watching
+        unless_started.pop_all()
+    return watch
+
+
+async def find_watch(channel: Channel, watch_id: str) -> AsyncWatch:
+    for item in (await channel.ask("processes", Request(), Processes))[0].items:
+        if item.op == watch_id and item.action.kind == "watch":
+            op = Operation(channel, watch_id)
+            op.offsets = item.printed
+            return AsyncWatch(op)
+    raise NotFound(f"the sandbox has no watch {watch_id[:60]!r}: it was closed, or had too many unread changes")
 
 
 class Watch(Blocking[AsyncWatch]):

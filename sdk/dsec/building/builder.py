@@ -103,9 +103,12 @@ class Builder:
             found = await self.shop.first_use.existing(name)
             if not found and name.startswith(SOURCES) and not name.startswith(REGISTRY):
                 raise InvalidRequest(f"a Dockerfile cannot read {name}; add it as an image first")
+            source = REGISTRY + name.removeprefix(REGISTRY)
+            if not (found or self.shop.pull or (found := await self.shop.first_use.find(source))):
+                raise NotFound(f"the project has no image {name}; `dsec image add {source}` imports it")
             if not found:
                 self.shop.say(f"Getting {name}\n")
-                found = await self.shop.first_use.image(REGISTRY + name.removeprefix(REGISTRY))
+                found = await self.shop.first_use.image(source)
             state = State(list(found.layers), found.config.model_copy(deep=True))
         state.has_own_cmd = False
         state.config.env.setdefault("PATH", _PATH)

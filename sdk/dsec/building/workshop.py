@@ -33,6 +33,8 @@ class Workshop:
     timeout: float
     """Of each RUN."""
     on_output: Callable[[str], object] | None
+    pull: bool = True
+    """Whether an image that the project lacks is fetched from its registry."""
 
     def __post_init__(self) -> None:
         self.holder = new_id()

@@ -1,17 +1,32 @@
 """JSON in and out."""
 
+import base64
 import codecs
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import orjson
 from aiohttp import web
-from pydantic import ConfigDict
+from pydantic import BeforeValidator, ConfigDict
 
 from dsec_schemas import wire
 from dsec_schemas.fields import MIB
 
 MAX_JSON = MIB
 B = TypeVar("B", bound=wire.Model)
+
+
+def _from_base64(text: object) -> bytes:
+    """In either alphabet, with or without padding and line breaks."""
+    if not isinstance(text, str):
+        raise ValueError("expected text in base64")
+    digits = "".join(text.split()).rstrip("=")
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
+    except ValueError:
+        raise ValueError("this is not base64") from None
+
+
+Base64 = Annotated[bytes, BeforeValidator(_from_base64)]
 
 
 class Body(wire.Model):

@@ -24,6 +24,10 @@ class _Caller:
     known: bool = False
     """The cluster has accepted the token."""
 
+    def leave(self) -> None:
+        self.requests -= 1
+        self.last_used = time.monotonic()
+
 
 class Callers:
     def __init__(self, bus: str) -> None:
@@ -93,11 +97,17 @@ async def client_of(request: web.Request) -> AsyncClient:
     return await request.config_dict[CALLERS].take(request, token)
 
 
+def hold(request: web.Request, task: asyncio.Task[None]) -> None:
+    """Keep the request's client open until `task` ends."""
+    caller = request[_CALLER]
+    caller.requests += 1
+    task.add_done_callback(lambda _: caller.leave())
+
+
 @web.middleware
 async def release(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     finally:
         if caller := request.get(_CALLER):
-            caller.requests -= 1
-            caller.last_used = time.monotonic()
+            caller.leave()

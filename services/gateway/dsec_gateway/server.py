@@ -12,14 +12,15 @@ from aiohttp import web
 
 from dsec_common import logs
 from dsec_gateway import bodies, callers, errors
-from dsec_gateway.settings import Settings
+from dsec_gateway.settings import SETTINGS, Settings
 
-PARTS = ("dashboard",)
+PARTS = ("run_code", "e2b", "dashboard")
 """Modules that each have a `routes` table."""
 
 
 def application(settings: Settings) -> web.Application:
     app = web.Application(middlewares=[errors.answer, callers.release], client_max_size=bodies.MAX_JSON)
+    app[SETTINGS] = settings
     app[callers.CALLERS] = callers.Callers(settings.bus)
     for part in PARTS:
         if importlib.util.find_spec(name := f"dsec_gateway.{part}"):

@@ -1,7 +1,10 @@
 """The operator's settings. The gateway has no credential of its own."""
 
+from aiohttp import web
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from dsec_schemas.network import Rules
 
 
 class Settings(BaseSettings):
@@ -10,3 +13,8 @@ class Settings(BaseSettings):
     bus: str = Field(validation_alias="DSEC_URL")
     certificate: str | None = Field(None, validation_alias="DSEC_TLS_CERT")
     key: str | None = Field(None, validation_alias="DSEC_TLS_KEY")
+    network: Rules = []
+    """For an E2B sandbox that says nothing about its network, and for template builds."""
+
+
+SETTINGS = web.AppKey("settings", Settings)

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 from dsec_common.service import background
-from dsec_imagefs import events, python_image
+from dsec_imagefs import e2b_image, events, python_image
+from dsec_imagefs.catalog import Image
 from dsec_imagefs.library import Library
 from dsec_imagefs.log import Log
 from dsec_schemas.errors import Error, InfrastructureError
@@ -53,7 +54,23 @@ class FirstUse:
     def recipe(self, project: str, reference: str) -> Recipe | None:
         if full_tag(reference) == python_image.NAME:
             return Recipe(SYSTEM, python_image.NAME, _python)
+        if full_tag(reference) == e2b_image.NAME:
+            return Recipe(SYSTEM, e2b_image.NAME, self._e2b)
         return None
+
+    async def _e2b(self, library: Library, project: str, name: str) -> None:
+        async def pieces() -> AsyncIterator[bytes]:
+            yield await asyncio.to_thread(e2b_image.layer)
+
+        while not (below := self._sound(project, python_image.NAME)):
+            await self.advance(Recipe(project, python_image.NAME, _python), CLAIM_SILENCE)
+        holder = new_id()
+        layer = await library.convert(project, holder, pieces(), Conversion())
+        await library.put(project, holder, name, [*below.layers, layer.digest], e2b_image.CONFIG)
+
+    def _sound(self, project: str, name: str) -> Image | None:
+        image = self._log.catalog.projects[project].tags.get(name)
+        return image if image and all(map(self._log.catalog.sound, image.layers)) else None
 
     async def claim(self, project: str, request: Claim) -> bool:
         """Clients import from registries themselves, with their own credentials and network, and take turns here."""
@@ -98,8 +115,7 @@ class FirstUse:
         problem = None
         renewing = background(renew())
         try:
-            image = project.tags.get(recipe.name)
-            if not (image and all(map(self._log.catalog.sound, image.layers))):
+            if not self._sound(recipe.project, recipe.name):
                 await recipe.importer(self._library, recipe.project, recipe.name)
         except Error as error:
             problem = Problem.of(error)

@@ -1,0 +1,67 @@
+"""What HTTP adds: E2B's SDK from create to first output, and `/run_code` beside `call_many`."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import aiohttp
+import e2b
+import uvloop
+
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.report import Figure, latency
+from benchmarks.measures.create import first_output
+from benchmarks.measures.fncall import CODE, many, throughput
+from benchmarks.systems import expect
+
+MEASURE = "Create to first output, over HTTP"
+CALLERS = 256
+
+
+@dataclass
+class Sandbox:
+    sandbox: e2b.Sandbox
+
+    def run(self, command: str) -> bytes:
+        return self.sandbox.commands.run(command).stdout.encode()
+
+    def stop(self) -> None:
+        self.sandbox.kill()
+
+
+async def _run_code(url: str, count: int) -> None:
+    turns = iter(range(count))
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+
+        async def caller() -> None:
+            for _ in turns:
+                async with session.post(url, json={"code": CODE, "language": "python"}) as answer:
+                    expect((await answer.json())["run_result"]["stdout"].encode())
+
+        await asyncio.gather(*(caller() for _ in range(CALLERS)))
+
+
+def dsec(bench: Bench) -> Iterator[Figure]:
+    with bench.dsec() as system:
+        api, inside, key = (system.env[f"E2B_{name}"] for name in ("API_URL", "SANDBOX_URL", "API_KEY"))
+        expect({urlsplit(api).hostname, urlsplit(inside).hostname}, {"127.0.0.1"})  # never E2B's cloud
+
+        def create() -> Sandbox:
+            return Sandbox(e2b.Sandbox.create(api_url=api, sandbox_url=inside, api_key=key))
+
+        samples = [first_output(bench, create) for _ in range(3 + bench.size(1000, 100))]
+        yield from latency(MEASURE, "dsec, E2B SDK", samples[3:])  # the first ones make the image
+
+        def run_code(number: int) -> None:
+            uvloop.run(_run_code(system.env["DSEC_RUN_CODE_URL"], number))
+
+        count = bench.size(10_000, 1000)
+        yield from throughput(bench, "dsec, /run_code", run_code, count, f"{CALLERS} callers")
+        yield from throughput(bench, "dsec, call_many", many(system, CODE, "python"), count, "128 at once")
+
+
+def docker(bench: Bench) -> Iterator[Figure]:
+    with bench.docker() as system:
+        samples = [first_output(bench, system.create) for _ in range(bench.size(100, 8))]
+        yield from latency(MEASURE, system.name, samples)

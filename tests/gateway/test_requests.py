@@ -1,0 +1,103 @@
+"""Tokens, limits and bad requests."""
+
+import gzip
+import struct
+
+import e2b
+import pytest
+from e2b import Sandbox
+from hypothesis import given, settings, strategies as st
+
+from dsec_gateway.e2b.messages import Page
+from dsec_gateway.e2b.rules import Network, rules
+from dsec_gateway.errors import Refusal
+from dsec_schemas.fields import MIB, new_id
+from dsec_schemas.gateway import api_key
+from tests.waiting import eventually
+
+START, STAT = "/process.Process/Start", "/filesystem.Filesystem/Stat"
+JSON, STREAM = "application/json", "application/connect+json"
+FORM = "multipart/form-data; boundary=b"
+
+
+@pytest.mark.parametrize("key", ["", "e2b_00", api_key("a.b.c")])
+def test_every_call_needs_a_token(http, key):
+    for path in ("/v2/sandboxes", "/run_code", "/v3/templates", "/files", START, STAT):
+        assert http.post(path, headers={"X-API-Key": key}, json={}).status_code == 401, path
+
+
+def test_a_token_reaches_its_own_project_until_it_is_revoked(client, http, sandbox):
+    project = client.projects.create(f"e2b-{new_id()}")
+    token = client.tokens.create("run", project=project.name)
+    key = api_key(token.token)
+    with pytest.raises(e2b.NotFoundException):
+        Sandbox.connect(sandbox.sandbox_id, api_key=key)
+    theirs = {"X-Access-Token": key, "E2b-Sandbox-Id": sandbox.sandbox_id}
+    assert http.get("/files", params={"path": "/etc/passwd"}, headers=theirs).status_code == 502
+    with Sandbox.create(api_key=key) as own:
+        assert own.commands.run("whoami").stdout == "user\n"
+        assert [info.sandbox_id for info in Sandbox.list(api_key=key).next_items()] == [own.sandbox_id]
+    assert http.post("/v3/templates", headers={"X-API-Key": key}, json={"name": "t"}).status_code == 403
+    client.tokens.revoke(token.id)
+    eventually(lambda: http.get("/v2/sandboxes", headers={"X-API-Key": key}).status_code in (401, 403))
+
+
+def test_malformed_and_oversized_requests(http, sandbox):
+    cases = [
+        ("/v2/sandboxes", JSON, b'{"timeout": -1}', 400, "timeout"),
+        ("/v2/sandboxes", JSON, b'{"envVars": {"A=": ""}}', 400, "'='"),
+        ("/v2/sandboxes", JSON, b'{"templateID": "missing"}', 404, "missing"),
+        ("/v2/sandboxes", JSON, b" " * (MIB + 1), 413, "at most"),
+        ("/sandboxes/a.b/timeout", JSON, b"{}", 404, "id"),
+        ("/v3/templates", JSON, b'{"name": "a b"}', 400, "name"),
+        ("/nowhere", JSON, b"", 404, "/nowhere"),
+        (STAT, JSON, b"[", 400, "JSON"),
+        (STAT, JSON, b'{"path": "\\u0000"}', 400, "NUL"),
+        (STAT, "application/proto", b"", 415, JSON),
+        (START, STREAM, b"", 400, "no message"),
+        (START, STREAM, b"\0\0\0\0\x09{", 400, "middle"),
+        (START, STREAM, b"\0\0\0\0\x02{}", 400, "process"),
+        (START, STREAM, struct.pack(">BI", 0, 2**31), 413, "at most"),
+        ("/files", "application/octet-stream", b"", 400, "path"),
+        ("/files?path=a", "text/plain", b"", 415, "octet-stream"),
+        ("/files?path=a", "multipart/form-data", b"", 400, "boundary"),
+        ("/files?path=a", FORM, b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\ncut', 400, "multipart"),
+    ]
+    for path, kind, body, status, cause in cases:
+        answer = http.post(path, content=body, headers={"Content-Type": kind, "E2b-Sandbox-Id": sandbox.sandbox_id})
+        assert answer.status_code == status and cause in answer.json()["message"], (path, body[:40], answer.text)
+    for body, status in ((gzip.compress(b" " * 2 * MIB), 413), (b"not gzip", 400)):
+        assert http.post("/v2/sandboxes", content=body, headers={"Content-Encoding": "gzip"}).status_code == status
+    assert http.get("/v2/sandboxes?limit=0").status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("fields", "default", "expected"),
+    [
+        ({}, [], []),
+        ({}, ["pypi"], ["pypi"]),
+        ({"allow_internet_access": True}, [], ["public"]),
+        ({"allow_internet_access": False}, ["public"], []),
+        ({"allow_out": ["a.invalid"], "deny_out": ["0.0.0.0/0"]}, ["public"], ["a.invalid"]),
+        ({"allow_out": ["0.0.0.0/0", "::/0"]}, [], ["public"]),
+        ({"deny_out": ["192.0.2.1"]}, [], []),
+        ({"deny_out": ["192.0.2.1"]}, ["public"], None),
+        ({"egress_proxy": {"address": "a.invalid"}}, [], None),
+    ],
+)
+def test_network_settings_never_allow_more_than_was_asked(fields, default, expected):
+    if expected is None:
+        with pytest.raises(Refusal, match="dsec has no"):
+            rules(Network(**fields), default)
+    else:
+        assert rules(Network(**fields), default) == expected
+
+
+@settings(derandomize=True, database=None)
+@given(st.sets(st.text("abc", min_size=1)), st.integers(1, 4), st.booleans())
+def test_pages_hold_each_item_once_though_earlier_ones_vanish(keys, limit, reverse):
+    left, seen, headers = {key: key for key in keys}, [], {"X-Next-Token": None}
+    while headers:
+        page, headers = Page(limit=limit, next_token=headers["X-Next-Token"]).of(left, reverse=reverse)
+        seen += [left.pop(key) for key in page]
+    assert seen == sorted(keys, reverse=reverse)
