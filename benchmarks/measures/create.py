@@ -8,14 +8,14 @@ import uvloop
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.report import Figure, latency
 from benchmarks.harness.timing import timed
-from benchmarks.systems import COMMAND, Box, expect
+from benchmarks.systems import COMMAND, Runner, expect
 from benchmarks.systems.engine import Docker
 from benchmarks.systems.sdk import ASYNC, COMMAND_LINE, Dsec
 
 MEASURE = "Create to first output"
 
 
-def first_output(bench: Bench, create: Callable[[], Box]) -> float:
+def first_output(bench: Bench, create: Callable[[], Runner]) -> float:
     """The next sample follows with no pause, so it meets whatever this one's teardown left to do."""
     bench.guard.check()
     start = time.perf_counter()

@@ -5,18 +5,20 @@ from typing import Protocol
 COMMAND, OUTPUT = "echo ok", b"ok\n"
 
 
-class Box(Protocol):
+class Runner(Protocol):
     def run(self, command: str) -> bytes:
         """Run a command in bash and return its output. Raises unless it exits with 0."""
 
+    def stop(self) -> None: ...
+
+
+class Box(Runner, Protocol):
     def stream(self, command: str) -> int:
         """Read a command's output as it comes, and return its size."""
 
     def write(self, path: str, data: bytes) -> None: ...
 
     def read(self, path: str) -> bytes: ...
-
-    def stop(self) -> None: ...
 
 
 class System(Protocol):

@@ -90,7 +90,7 @@ class AsyncProcess:
         """End the command and everything that it started."""
         await self.signal(signals.SIGKILL)
 
-    def release(self) -> None:
+    async def release(self) -> None:
         """Let the node drop its output, and end it if it still runs."""
         self._op.release()
 
@@ -111,6 +111,7 @@ class Process(Blocking[AsyncProcess]):
     close_stdin = blocking(AsyncProcess.close_stdin)
     signal = blocking(AsyncProcess.signal)
     kill = blocking(AsyncProcess.kill)
+    release = blocking(AsyncProcess.release)
     resize = blocking(AsyncProcess.resize)
 
 

@@ -1,13 +1,11 @@
 """Process numbers, lifetimes, descriptions of files, and watches."""
 
-import asyncio
 import random
 import stat
 
 import pytest
 
 import dsec
-from dsec.blocking import wait
 from tests.waiting import eventually
 
 
@@ -61,14 +59,13 @@ def test_descriptions(sb):
 def test_writing_from_blocks(sb):
     chance = random.Random(1)
 
-    async def blocks(data):
+    def blocks(data):
         while data:
             yield data[: (size := chance.randint(1, 700_000))]
             data = data[size:]
-            await asyncio.sleep(0)
 
     for size in (0, 10, 3_000_000):
-        wait(sb.files.aio.write_from("/f", blocks(data := chance.randbytes(size))))
+        sb.files.write_from("/f", blocks(data := chance.randbytes(size)))
         assert sb.files.read("/f") == data
 
 

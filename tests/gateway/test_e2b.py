@@ -173,7 +173,11 @@ def test_network_rules_reach_the_sandbox(sandbox):
 
 
 def test_what_we_lack_says_so(create, sandbox):
-    for call in (sandbox.get_metrics, lambda: sandbox.pause(keep_memory=False), lambda: create(volume_mounts={"/v": "v"})):
+    for call in (
+        sandbox.get_metrics,
+        lambda: sandbox.pause(keep_memory=False),
+        lambda: create(volume_mounts={"/v": "v"}),
+    ):
         with pytest.raises(e2b.SandboxException, match="dsec has no"):
             call()
     assert sandbox.get_host(80).endswith(".invalid")

@@ -54,9 +54,9 @@ def test_no_name_makes_the_gateway_read_or_fetch(create, http, tmp_path):
         registry.setblocking(False)
         remote = f"127.0.0.1:{registry.getsockname()[1]}/image"
         for name in (f"docker://{remote}", f" docker://{remote}", f"oci:{tmp_path}", str(tmp_path), remote):
-            with pytest.raises(e2b.SandboxException, match="imports no image|no image"):
+            with pytest.raises(e2b.SandboxException, match="no image"):
                 create(name)
-            with pytest.raises(e2b.BuildException, match="no image|cannot be"):
+            with pytest.raises(e2b.BuildException, match=r"no image|cannot be"):
                 Template.build(Template().from_image(name), f"refused-{new_id()}")
             assert http.post("/run_code", params={"image": name}, json={"code": ""}).status_code in (400, 404)
         with pytest.raises(BlockingIOError):

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from typing import Literal
 
 from dsec import AsyncProcess, InvalidRequest, NotFound
+from dsec_common.service import background
 from dsec_gateway.bodies import Base64
 from dsec_gateway.e2b.boxes import from_home
 from dsec_gateway.e2b.messages import Body
@@ -95,7 +96,7 @@ async def _follow(process: AsyncProcess) -> AsyncGenerator[Json, None]:
     async with contextlib.aclosing(process.stream(resume=False)) as chunks:
         async for stream, data in chunks:
             yield {"event": {"data": {"pty" if terminal else stream: base64.b64encode(data).decode()}}}
-    asyncio.get_running_loop().call_later(OTHER_READERS, process.release)
+    asyncio.get_running_loop().call_later(OTHER_READERS, lambda: background(process.release()))
     if process.status == "timeout":
         raise Refusal(504, "the command ran past its timeout, and was killed")
     exited, code = process.status == "exited", process.exit_code
