@@ -1,8 +1,11 @@
 """Running tests on a sandbox's work, away from the sandbox."""
 
+import asyncio
 import base64
 import contextlib
 import dataclasses
+import functools
+import json
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,13 +25,16 @@ from dsec_schemas.fields import MIB, AbsolutePath, PathText
 from dsec_schemas.images import ImageInfo, ImageRequest, Reference
 from dsec_schemas.operations import Command, Sieve, Sieved
 from dsec_schemas.sandboxes import Origin
+from dsec_schemas.trajectories import MAX_DATA
 
 if TYPE_CHECKING:
     from dsec.sandbox import AsyncSandbox
 
+_STREAMS = ("stdout_bytes", "stderr_bytes")
 Mode = Literal["sealed", "live", "in_place"]
 MAX_REPORT, MAX_FETCHED, MAX_OUTPUT = 64 * MIB, 4 * MIB, MIB
-"""The last two keep a grade small enough for one step of the trajectory."""
+SMALL_REPORT = 1 << 16
+"""A larger one is parsed in a thread, so that the caller's other rollouts go on."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,12 +55,26 @@ class Grade(Result):
     def to_plain(self) -> dict[str, Any]:
         plain = dataclasses.asdict(self)
         plain["files"] = {path: base64.b64encode(data).decode() for path, data in self.files.items()}
-        return plain | {name: plain[name].decode("latin-1") for name in ("stdout_bytes", "stderr_bytes")}
+        return _fitted(plain | {name: plain[name].decode("latin-1") for name in _STREAMS})
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Grade":
         plain["files"] = {path: base64.b64decode(data) for path, data in plain["files"].items()}
-        return cls(**plain | {name: plain[name].encode("latin-1") for name in ("stdout_bytes", "stderr_bytes")})
+        return cls(**plain | {name: plain[name].encode("latin-1") for name in _STREAMS})
+
+
+def _fitted(plain: dict[str, Any]) -> dict[str, Any]:
+    """Graded code chooses the size of its output and its report, and must not turn its grade into an error by that."""
+
+    def size(value: object) -> int:
+        return len(json.dumps(value, ensure_ascii=False).encode())
+
+    while size(plain) > MAX_DATA:
+        name = max(("tests", *_STREAMS), key=lambda name: size(plain[name]))
+        half = len(plain[name]) // 2
+        plain[name] = dict(list(plain[name].items())[:half]) if name == "tests" else plain[name][:half]
+        plain["truncated"] = True
+    return plain
 
 
 class Violation(NamedTuple):
@@ -98,7 +118,7 @@ async def grade(agent: "AsyncSandbox", task: Task) -> Grade:
 
 async def _grade(agent: "AsyncSandbox", task: Task) -> Grade:
     if task.mode == "in_place":
-        await _unpack(agent, task.layers)
+        await _unpack(agent, task.layers, task.command.timeout)
         return await _examine(agent, task, Sieved())
     channel: Channel = agent._channel
     live = task.mode == "live"
@@ -120,17 +140,19 @@ async def _grade(agent: "AsyncSandbox", task: Task) -> Grade:
             channel.connection.later(grader.stop())
 
 
-async def _unpack(sandbox: "AsyncSandbox", references: Sequence[str]) -> None:
+async def _unpack(sandbox: "AsyncSandbox", references: Sequence[str], timeout: float) -> None:
     layers = Layers(sandbox._channel.connection)
     for reference in references:
         for digest in (await layers.ask("get", ImageRequest(image=reference), ImageInfo)).layers:
-            process = await sandbox.spawn(["tar", "-x", "--no-overwrite-dir", "-C", "/"], user="0")
+            process = await sandbox.spawn(["tar", "-x", "--no-overwrite-dir", "-C", "/"], user="0", timeout=timeout)
             with contextlib.suppress(NotFound):  # it has ended; its result says why
                 async for block in layers.download(digest):
                     await process.write(block)
             await process.close_stdin()
             if not (result := await process.wait()).ok:
-                raise Wrecked(f"cannot unpack {reference} with the sandbox's own tar: {result.stderr[-300:]}")
+                raise Wrecked(
+                    f"cannot unpack {reference} with the sandbox's own tar: {result.stderr[-300:] or result.status}"
+                )
 
 
 async def _examine(sandbox: "AsyncSandbox", task: Task, sieved: Sieved) -> Grade:
@@ -151,7 +173,8 @@ async def _examine(sandbox: "AsyncSandbox", task: Task, sieved: Sieved) -> Grade
         with unreadable:
             files[path] = await sandbox.files.read(located(path), user="0", max_size=room)
             room -= len(files[path])
-    tests = junit.outcomes(report, task.require) if task.junit else {}
+    parse = functools.partial(junit.outcomes, report, task.require)
+    tests = await asyncio.to_thread(parse) if len(report) > SMALL_REPORT else parse()
     seen = set(tests.values())
     tests_pass = (
         "passed" in seen and seen <= {"passed", "skipped"} and all(tests[name] == "passed" for name in task.require)

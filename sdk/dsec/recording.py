@@ -1,5 +1,6 @@
 """Putting a value of the caller's own in the trajectory, so that a replay need not compute it again."""
 
+import asyncio
 import contextlib
 import inspect
 import json
@@ -8,12 +9,15 @@ from typing import Any
 
 from dsec.blocking import wait
 from dsec.channel import Channel
+from dsec.connection import abandon
 from dsec.operation import Operation
 from dsec.replay import Recorded, skipped_by_replay
 from dsec_schemas import wire
 from dsec_schemas.errors import InvalidRequest
 from dsec_schemas.operations import Record
 from dsec_schemas.trajectories import MAX_DATA
+
+ATTEND_AFTER = 0.2
 
 
 async def _begin(channel: Channel, name: str, content: bytes) -> Operation:
@@ -53,11 +57,22 @@ async def _give_up(op: Operation) -> None:
     op.release()
 
 
-async def record(channel: Channel, name: str, function: Callable[[], Any], content: bytes = b"") -> Any:
+async def _attend(op: Operation) -> None:
+    """An open request is activity. Most calls end before it is worth making one."""
+    await asyncio.sleep(ATTEND_AFTER)
+    await op.from_the_start().collect()
+
+
+async def record(
+    channel: Channel, name: str, function: Callable[[], Any], content: bytes = b"", *, attend: bool = False
+) -> Any:
+    """With `attend`, the sandbox does not count as idle while the function runs."""
     op, data = await _begin(channel, name, content), b""
     try:
         if not isinstance(op, Recorded):
-            with _calling():
+            with _calling(), contextlib.ExitStack() as meanwhile:
+                if attend:
+                    meanwhile.callback(abandon, asyncio.ensure_future(_attend(op)))
                 data = _encode(await value if inspect.isawaitable(value := function()) else value)
     except BaseException:
         await _give_up(op)

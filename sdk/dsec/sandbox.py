@@ -182,7 +182,7 @@ class AsyncSandbox:
             return (await grading.grade(self, task)).to_plain()
 
         content = task.model_dump_json(exclude={"command": {"timeout"}}).encode()
-        return grading.Grade.from_plain(await recording.record(self._channel, "grade", graded, content))
+        return grading.Grade.from_plain(await recording.record(self._channel, "grade", graded, content, attend=True))
 
     async def violations(self) -> list[grading.Violation]:
         """Refused connections, changes that grading flagged, limits that it hit, and crashes that it caused."""

@@ -137,3 +137,49 @@ def test_junit_names():
     }
     assert junit.outcomes(report, []) == junit.outcomes(report, list(expected)) == expected
     assert junit.outcomes(b"<broken", ["t"]) == {"t": "missing"}
+
+
+def test_keep_follows_the_baselines_links_and_not_the_agents(client):
+    with client.create() as sb:
+        sb.run("mkdir -p /srv/app /other; ln -s srv/app /app; echo bug >/app/code")
+        sb.baseline()
+        sb.run("echo fix >/app/code; touch /other/f; ln -s /other /new")
+        grade = sb.grade("cat /app/code", keep=["/app", "/new"])
+    assert (grade.stdout, grade.dropped) == ("fix\n", ["/other/f"])
+
+
+@pytest.mark.parametrize("mode", ["sealed", "live"])
+def test_a_sandbox_is_not_idle_while_it_is_graded(client, mode):
+    with client.create(idle_timeout=1.5) as sb:
+        assert sb.grade("sleep 2.5", mode=mode).passed
+        eventually(lambda: sb.info().ending == "idle")
+
+
+def test_no_size_of_the_agents_choosing_turns_a_grade_into_an_error(client):
+    names = "d=$(printf '\\1%.0s' {1..250}); for n in {1..14}; do mkdir $d; cd $d; done; touch {1..1000}.pth"
+    case = "<testcase classname='a' name='%0200d'/>"
+    tests = f"""(echo '<s>'; printf "{case}" {{1..80000}}; echo '</s>') >/r; head -c2M /dev/zero | tee /dev/stderr"""
+    with client.create(cwd="/w") as sb:
+        assert sb.run(names).ok
+        grade = sb.grade(tests, keep=["/w"], junit="/r", require=[f"a.{80000:0200}", "absent"])
+    assert (grade.passed, grade.truncated, grade.status) == (False, True, "exited")
+    assert list(grade.tests.values())[:3] == ["passed", "missing", "passed"]
+    assert 0 < len(grade.flagged) < 1000
+
+
+def test_a_tar_that_never_ends_fails_a_grade_in_place(client):
+    with client.create() as sb:
+        sb.files.write("/usr/bin/tar", "#!/bin/sh\nsleep 600")
+        grade = sb.grade("true", layers=["median-tests"], mode="in_place", timeout=0.5)
+    assert (grade.passed, grade.status) == (False, "crashed")
+
+
+def test_the_limits_on_disk_and_processes_are_violations(client):
+    with client.create(disk="64MiB", pids=16) as sb:
+        assert not sb.run("false").ok and not sb.violations()
+        sb.run(["sh", "-c", "for n in $(seq 20); do sleep 0.2 & done"])
+        eventually(lambda: sb.run("cat /dev/zero >/f").exit_code == 1)
+    assert [(found.kind, found.detail) for found in sb.violations()] == [
+        ("limit", "it reached its limit of 16 processes"),
+        ("limit", "it filled its disk of 67,108,864 bytes"),
+    ]

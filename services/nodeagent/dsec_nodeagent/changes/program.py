@@ -49,7 +49,7 @@ def _compare(
         if action["kind"] == "pack":
             pack(changes, output)
         elif action["kind"] == "sieve":
-            output.write(json.dumps(Sieve(action, f"/stage/{names[target]}").run(changes)).encode())
+            output.write(json.dumps(Sieve(action, "/stage/old", f"/stage/{names[target]}").run(changes)).encode())
         else:
             output.writelines(os.fsencode(f"{c.letter}{c.path}\0") for c in changes if c.letter != "P")
 

@@ -7,8 +7,10 @@ from typing import Any
 
 from dsec_nodeagent.changes import Refused, steering
 from dsec_nodeagent.changes.compare import OPEN, Change, is_dir, pattern, xattrs
+from dsec_nodeagent.launcher.protect import trail
 
-MAX_LISTED = 1000
+MAX_LISTED, MAX_LISTED_BYTES = 1000, 128 << 10
+"""For each list of what was left out."""
 
 
 def _within(path: str, directory: str) -> bool:
@@ -18,12 +20,14 @@ def _within(path: str, directory: str) -> bool:
 class Sieve:
     """It writes in overlayfs' own form. Changes come parents first, and it makes every directory that it enters."""
 
-    def __init__(self, action: dict[str, Any], target: str) -> None:
-        self._keep, self._allow, self._target = action["keep"], pattern(action["allow"]), target
-        self._import_roots = {*self._keep, action["cwd"]}
+    def __init__(self, action: dict[str, Any], baseline: str, target: str) -> None:
+        """A path means what it does in the `baseline`, whose links the agent had no hand in."""
+        self._keep = {*action["keep"], *(trail(path, baseline)[-1] for path in action["keep"])}
+        self._allow, self._target = pattern(action["allow"]), target
+        self._import_roots = {*self._keep, trail(action["cwd"], baseline)[-1]}
         self._outside: list[str] = []
         self._steering: dict[str, str] = {}
-        self._more = 0
+        self._more = self._outside_bytes = self._steering_bytes = 0
 
     def run(self, changes: Iterator[Change]) -> dict[str, object]:
         left_out, allowed, inherited = "", "", None
@@ -31,35 +35,35 @@ class Sieve:
             path = change.path
             if not (left_out and _within(path, left_out)):
                 left_out, inherited = "", None
-            elif change.letter != "P" and (inherited or change.old_parent is not None):
-                self._note(path, inherited)
+            elif inherited or change.old_parent is not None:
+                self._note(change, inherited)
             if left_out:
                 continue
             if not any(_within(path, kept) for kept in self._keep):
                 if is_dir(change.info) and any(_within(kept, path) for kept in self._keep) and self._on_the_way(change):
                     continue
                 left_out = path
-                if change.letter != "P":
-                    self._note(path, None)
+                self._note(change, None)
                 continue
             if self._allow.match(path):
                 allowed = path
             if (allowed and _within(path, allowed)) or not (reason := steering.why(change, self._import_roots)):
                 self._write(change, change.parent)
-            elif change.name in steering.RESIDUE:
-                left_out = path
             else:
                 left_out, inherited = path, reason
-                if change.letter != "P":
-                    self._note(path, reason)
+                self._note(change, reason)
         return {"outside": self._outside, "steering": self._steering, "more": self._more}
 
-    def _note(self, path: str, reason: str | None) -> None:
-        path = os.fsencode(path).decode(errors="replace")
-        if reason and len(self._steering) < MAX_LISTED:
+    def _note(self, change: Change, reason: str | None) -> None:
+        if change.letter == "P" or (reason and steering.is_harmless(change)):
+            return
+        path = (raw := os.fsencode(change.path)).decode(errors="replace")
+        if reason and len(self._steering) < MAX_LISTED and self._steering_bytes < MAX_LISTED_BYTES:
             self._steering[path] = reason
-        elif not reason and len(self._outside) < MAX_LISTED:
+            self._steering_bytes += len(raw)
+        elif not reason and len(self._outside) < MAX_LISTED and self._outside_bytes < MAX_LISTED_BYTES:
             self._outside.append(path)
+            self._outside_bytes += len(raw)
         else:
             self._more += 1
 

@@ -170,6 +170,9 @@ class Group:
         name = "memory.oom_control" if "memory" in self._tree.v1 else "memory.events"
         return _count(f"{self.path('memory')}/{name}", "oom_kill")
 
+    def refused_forks(self) -> int:
+        return _count(f"{self.path('pids')}/pids.events", "max")
+
     def reached_memory_limit(self, size: int) -> bool:
         """If not, a kill for lack of memory was for the host's sake."""
         if "memory" in self._tree.v1:

@@ -1,17 +1,18 @@
 """The container backend."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable
 
 from dsec_nodeagent.keeper import process, states
 from dsec_nodeagent.keeper.backend import Host
-from dsec_nodeagent.keeper.machine import Machine, working_directory
+from dsec_nodeagent.keeper.machine import NO_ROOM, Machine, working_directory
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.keeper.shell import Shell
 from dsec_schemas.errors import FileNotFound, InvalidRequest, NotFound, QuotaExceeded, Wrecked
 from dsec_schemas.events import Assigned
-from dsec_schemas.operations import Call, Changes, Checkpoint, Exit, FileCall, Screen, Sieve, Start
+from dsec_schemas.operations import Call, Changes, Checkpoint, Command, Exit, FileCall, Screen, Sieve, Start
 
 MAX_SHELLS = 64
 
@@ -46,13 +47,27 @@ class ContainerRunner:
             return op.done()
         if not op.command:
             return await process.run_call(self.machine, op, op.action.model_dump())
-        if not (name := op.command.shell):
-            return await process.run_command(self.machine, op, op.command)
+        if (end := await self._command(op, op.command)).code:
+            self._note_limits(op)
+        return end
+
+    def _note_limits(self, op: Operation) -> None:
+        """Those that make a system call fail, and so do not show in a command's status."""
+        spec, room = self.machine.spec, os.statvfs(self._container.disk.path)
+        with contextlib.suppress(FileNotFoundError):  # a guest's kernel may limit no processes
+            if self._container.group.refused_forks():
+                op.violations.append(("limit", f"it reached its limit of {spec.pids:,} processes"))
+        if room.f_bavail * room.f_frsize < NO_ROOM or not room.f_favail:
+            op.violations.append(("limit", f"it filled its disk of {spec.disk:,} bytes"))
+
+    async def _command(self, op: Operation, command: Command) -> Exit:
+        if not (name := command.shell):
+            return await process.run_command(self.machine, op, command)
         if name not in self.shells:
             if len(self.shells) >= MAX_SHELLS:
                 raise QuotaExceeded(f"the sandbox already has {MAX_SHELLS} shells; close one")
             self.shells[name] = Shell(self.machine)
-        return await self.shells[name].run(op, op.command)
+        return await self.shells[name].run(op, command)
 
     async def _look_back(self, op: Operation, action: Changes | Checkpoint | Sieve) -> None:
         if isinstance(action, Changes):

@@ -101,6 +101,6 @@ async def compare(
                     program.kill()
             source.drain()
     code, message = program.verdict.result()
-    machine.status(watch, Ending(0, False, None))
+    machine.status(watch, Ending(code, False, None))
     if code:
         raise (Wrecked if code == REFUSED else InfrastructureError)(f"{action.kind}: {message}")

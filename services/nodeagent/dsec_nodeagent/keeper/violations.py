@@ -18,7 +18,7 @@ class Violations:
     def __init__(self, report: Callable[..., Coroutine[Any, Any, None]], redact: Callable[[bytes], bytes]) -> None:
         self._report, self._redact = report, redact
         self._seen: dict[str, set[str]] = {}
-        self._reporting: asyncio.Task[None] | None = None
+        self._reporting: set[asyncio.Task[None]] = set()
 
     def add(self, kind: ViolationKind, detail: str) -> None:
         """Each is reported once, and only so many of each kind, so that one kind cannot hide another."""
@@ -28,7 +28,8 @@ class Violations:
             seen.add(detail)
             if len(seen) > MAX_OF_A_KIND:
                 kind, detail = "more", f"further violations of the kind {kind!r} are not recorded"
-            self._reporting = background(self._report(Violated, kind=kind, detail=detail))
+            self._reporting.add(task := background(self._report(Violated, kind=kind, detail=detail)))
+            task.add_done_callback(self._reporting.discard)
 
     async def after(self, op: Operation, end: Exit | Error) -> None:
         """Returns once all so far are in the log, so that a caller who has the result can read them."""
@@ -39,4 +40,4 @@ class Violations:
         for kind, detail in op.violations:
             self.add(kind, detail)
         if self._reporting:
-            await self._reporting
+            await asyncio.wait(self._reporting)

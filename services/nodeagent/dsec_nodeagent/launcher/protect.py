@@ -13,21 +13,21 @@ from dsec_nodeagent.launcher import kernel
 MAX_LINKS = 40
 
 
-def _trail(path: str) -> list[str]:
-    """Every entry that looking up `path` passes, by its real path. The last is what it names."""
-    trail, here, pending, links = [], "", path.split("/")[::-1], 0
+def trail(path: str, root: str = "") -> list[str]:
+    """Every entry that looking up `path` passes, by its real path below `root`. The last is what it names."""
+    passed, here, pending, links = [], "", path.split("/")[::-1], 0
     while pending:
         name = pending.pop()
         if name == "..":
             here = here.rpartition("/")[0]
         elif name not in ("", "."):
-            trail.append(entry := f"{here}/{name}")
-            if not os.path.islink(entry):
+            passed.append(entry := f"{here}/{name}")
+            if not os.path.islink(root + entry):
                 here = entry
             elif (links := links + 1) < MAX_LINKS:
-                target = os.readlink(entry)
+                target = os.readlink(root + entry)
                 here, pending = "" if target.startswith("/") else here, pending + target.split("/")[::-1]
-    return [*trail, here or "/"]
+    return [*passed, here or "/"]
 
 
 def protect(init: int, paths: list[str]) -> list[str]:
@@ -38,11 +38,11 @@ def protect(init: int, paths: list[str]) -> list[str]:
         return missing
     os.fchdir(stage)
     linux.mount("/", "root", flags=linux.MS_BIND)
-    trails = [_trail(path) for path in paths]
-    for entry in {entry for trail in trails for entry in trail[:-1]}:
+    trails = [trail(path) for path in paths]
+    for entry in {entry for way in trails for entry in way[:-1]}:
         if os.path.lexists(f"root{entry}"):  # what lies in /dev and /proc is not in the copy
             kernel.mount_on_itself(f"root{entry}")
-    for target in sorted({trail[-1] for trail in trails}):
+    for target in sorted({way[-1] for way in trails}):
         if target != "/":
             linux.mount(target, target, flags=linux.MS_BIND | linux.MS_REC)
         linux.mount("", target, flags=linux.MS_BIND | linux.MS_REMOUNT | linux.MS_RDONLY | linux.MS_NODEV)
