@@ -50,6 +50,15 @@ class Admitted(Event):
     spec: Spec
     deadline: float
     over_quota: OverQuota = "queue"
+    sent: float | None = None
+    """When the bus stored the request."""
+
+
+class Waiting(Event):
+    """What the batch's queued sandboxes wait for now. It changes no state, and a short wait has none."""
+
+    type: Literal["waiting"] = "waiting"
+    reason: str
 
 
 class Joined(Event):
@@ -81,6 +90,8 @@ class Assigned(About):
     root: Root
     attempt: int
     ticket: Ticket
+    why: str | None = None
+    """Placement's reason for this node."""
 
 
 class Stopping(About):
@@ -152,6 +163,7 @@ class Ended(Report):
 AnyEvent = (
     Claimed
     | Admitted
+    | Waiting
     | Joined
     | Rejected
     | Assigned
@@ -182,6 +194,9 @@ class ReadEvents(Message):
     after: int = Field(0, ge=-1)
     sandbox: Name | None = None
     type: Name | None = None
+    node: Name | None = None
+    since: float | None = Field(None, ge=0, le=1e11)
+    """Where to begin if `after` is 0: Unix time, by the bus's clock."""
     follow: bool = False
     """Wait a while if there is nothing new."""
 

@@ -58,6 +58,7 @@ class Share(Model):
     node: str
     count: int
     ticket: Ticket
+    why: str | None = None
 
 
 class Placed(Model):

@@ -85,7 +85,7 @@ class State:
                     self._step(sandbox, event)
                     if change := before - (sandbox.phase in _FREE):
                         self.held[event.project].add(sandbox.batch.spec, change)
-        elif (event.project, event.request) not in self.requests:
+        elif not isinstance(event, events.Waiting) and (event.project, event.request) not in self.requests:
             self._answer(event)
 
     def _answer(self, event: events.Admitted | events.Joined | events.Rejected) -> None:

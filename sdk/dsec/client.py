@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
+from dsec import history
 from dsec.blocking import Blocking, Forwarded, blocking, blocking_as, iterating, wait
 from dsec.calls import AsyncCalls, Calls
 from dsec.channel import Channel
@@ -20,7 +21,6 @@ from dsec.submission import collect, submit
 from dsec.trajectory import Step, steps
 from dsec_schemas import wire
 from dsec_schemas.errors import Error
-from dsec_schemas.events import EventPage, ReadEvents
 from dsec_schemas.projects import Role
 from dsec_schemas.sandboxes import Backend, Get, Info, List, Listing, Phase, Qos
 from dsec_schemas.usage import Survey, Top
@@ -186,18 +186,11 @@ class AsyncClient(AsyncCalls):
         """Handles on the sandboxes that have not ended, oldest first."""
         return [self._handle(info, info.key) for info in await self.list_info(job=job, labels=labels)]
 
-    async def events(
-        self, *, after: int | None = 0, sandbox: str | None = None, follow: bool = False
-    ) -> AsyncGenerator[dict[str, Any], None]:
+    def events(
+        self, *, after: int | None = 0, follow: bool = False, **filters: Unpack[history.Filters]
+    ) -> AsyncGenerator[history.Record, None]:
         """The project's event log, after a sequence number, or from now if that is None."""
-        request = wire.build(ReadEvents, after=-1 if after is None else after, sandbox=sandbox, follow=follow)
-        while True:
-            page = await self._connection.lifecycle("events", request, EventPage)
-            for event in page.items:
-                yield event
-            if not (page.more or follow):
-                return
-            request.after = page.next
+        return history.read(self._connection, history.Selection(**filters), after=after, follow=follow)
 
     async def close(self) -> None:
         """Stops no sandbox."""

@@ -1,6 +1,8 @@
 """`dsec loadgen`."""
 
 import contextlib
+import csv
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -14,7 +16,7 @@ import dsec
 from dsec.cli.options import given, together
 from dsec.cli.output import json_option, print_json, print_table, printable
 from dsec.cli.progress import Bar
-from dsec.loadgen import Load, Report, Simulation, offer, plot, shapes
+from dsec.loadgen import Load, Report, Simulation, offer, plot, shapes, traces
 from dsec_schemas.sandboxes import MAX_BATCH, Backend
 
 REAL_BACKENDS = [name for name in get_args(Backend) if name not in ("fncall", "simulated")]
@@ -29,6 +31,7 @@ common_options: Callable[[Any], Any] = together(
     click.option("--command", metavar="CMD", help="Run this once in each real sandbox."),
     click.option("--job", metavar="NAME", help="Their job.  [default: loadgen- and six digits]"),
     click.option("--timeout", type=float, default=120, show_default=True, help="Seconds that a request may queue."),
+    click.option("--dry-run", is_flag=True, help="Print the requests as a trace, and send none."),
     click.option("--plot", "picture", type=click.Path(dir_okay=False, path_type=Path), help="Draw a PNG, SVG or PDF."),
     json_option,
 )
@@ -66,7 +69,13 @@ async def _offer(load: Load, simulation: Simulation | None, options: dict[str, A
             return await offer(client, load, simulation=simulation, progress=bar.done, **options)
 
 
-def _run(load: Load, *, simulate: int | None, picture: Path | None, as_json: bool, **options: Any) -> None:
+def _run(
+    load: Load, *, simulate: int | None, picture: Path | None, as_json: bool, dry_run: bool, **options: Any
+) -> None:
+    if dry_run:
+        rows = ([round(one.at, 6), one.size, one.life, one.image, one.job] for one in load.arrivals)
+        csv.writer(sys.stdout, lineterminator="\n").writerows(itertools.chain([list(traces.Row.model_fields)], rows))
+        return
     node = {name: value for name in ("capacity", "start_time") if (value := options.pop(name)) is not None}
     if simulate is None and node:
         raise click.UsageError("--capacity and --start-time are for simulated nodes: add --simulate")
@@ -121,3 +130,16 @@ def steady(rate: float, duration: float, batch: int, life: float | None, **optio
 def paper(rate: float, duration: float, scale: float, speed: float, seed: int, **options: Any) -> None:
     """Ask in jobs with the sizes and lives that the DSec paper reports."""
     _run(shapes.paper(rate, duration, scale=scale, speed=speed, seed=seed), **options)
+
+
+@loadgen.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--speed", type=float, default=1, show_default=True, help="Divide times and lives by this.")
+@common_options
+def trace(file: Path, speed: float, **options: Any) -> None:
+    """Ask as FILE records.
+
+    It is an export of `dsec events`, or CSV or JSON lines with `at` (seconds, or an ISO time) and, if wanted,
+    `count`, `life` (seconds), `image` and `job`.
+    """
+    _run(traces.trace(file, speed=speed), **options)

@@ -8,5 +8,6 @@ from dsec.loadgen.driver import offer
 from dsec.loadgen.report import Report
 from dsec.loadgen.shapes import Arrival, Load, burst, paper, steady
 from dsec.loadgen.simulation import Simulation
+from dsec.loadgen.traces import trace
 
-__all__ = ["Arrival", "Load", "Report", "Simulation", "burst", "offer", "paper", "steady"]
+__all__ = ["Arrival", "Load", "Report", "Simulation", "burst", "offer", "paper", "steady", "trace"]

@@ -14,7 +14,7 @@ MAX_CALLERS = 32
 PATIENCE = 15
 
 
-async def _page(method: bytes, path: bytes) -> tuple[HTTPStatus, str, bytes]:
+async def page(method: bytes, path: bytes) -> tuple[HTTPStatus, str, bytes]:
     if method not in (b"GET", b"HEAD"):
         return HTTPStatus.METHOD_NOT_ALLOWED, "text/plain", b"Only GET is served.\n"
     if path == b"/metrics":
@@ -28,7 +28,7 @@ async def _page(method: bytes, path: bytes) -> tuple[HTTPStatus, str, bytes]:
 
 async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     method, _, rest = (await reader.readuntil(b"\r\n\r\n")).partition(b" ")
-    status, kind, body = await _page(method, rest.partition(b" ")[0].partition(b"?")[0])
+    status, kind, body = await page(method, rest.partition(b" ")[0].partition(b"?")[0])
     head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n"
     writer.write(f"{head}Connection: close\r\n\r\n".encode() + (b"" if method == b"HEAD" else body))
     await writer.drain()

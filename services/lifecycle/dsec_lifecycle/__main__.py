@@ -6,12 +6,14 @@ from contextlib import asynccontextmanager
 
 from dsec_common import broker, projects, service, standby
 from dsec_common.settings import Settings
+from dsec_lifecycle import figures
 from dsec_lifecycle.admission import Admission
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.queries import Queries
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_lifecycle.tenancy import Tenancy
 from dsec_lifecycle.upkeep import Upkeep
+from dsec_lifecycle.waits import note_waits
 from dsec_schemas import streams, subjects
 from dsec_schemas.fields import GIB
 
@@ -25,6 +27,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     tenancy = Tenancy(followed, journal.state, scheduler)
     admission = Admission(journal, scheduler, tenancy)
     upkeep = Upkeep(bus.nats, journal, scheduler, settings.node_timeout)
+    figures.count(journal)
     await journal.open(
         settings.stream_replicas, settings.trajectory_size or min(50 * GIB, shutil.disk_usage(settings.home).free // 4)
     )
@@ -39,6 +42,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     await bus.nats.publish(subjects.ROLL_CALL)
     service.background(scheduler.run(), vital=True)
     service.background(upkeep.run(), vital=True)
+    service.background(note_waits(journal, scheduler), vital=True)
     yield
 
 

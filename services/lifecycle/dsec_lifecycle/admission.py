@@ -53,6 +53,7 @@ class Admission:
             spec=spec,
             deadline=sent + request.timeout,
             over_quota=request.over_quota,
+            sent=sent,
         )
         written = self._journal.write(event)
         self._scheduler.add(self._state.batches[event.batch], written)

@@ -1,6 +1,8 @@
 """Pages of the event log and of trajectories, for clients, who have no rights on JetStream itself."""
 
+import math
 import re
+from datetime import UTC, datetime
 from typing import Any
 
 import orjson
@@ -10,7 +12,7 @@ from nats.js.errors import NotFoundError
 from dsec_lifecycle.journal import Journal
 from dsec_schemas import streams, subjects, wire
 from dsec_schemas.errors import NotFound
-from dsec_schemas.events import EventPage, ReadEvents
+from dsec_schemas.events import Claimed, EventPage, ReadEvents
 from dsec_schemas.fields import new_id
 from dsec_schemas.sandboxes import LONG_POLL, PAGE, shard_of
 from dsec_schemas.trajectories import ReadSteps, StepPage
@@ -28,13 +30,16 @@ async def read_events(journal: Journal, project: str, request: ReadEvents) -> Ev
     name = f"page-{new_id()}"
     config = ConsumerConfig(
         name=name,
-        filter_subject=subjects.event(project, _shard(request.sandbox), "*", "*", request.type or "*"),
+        filter_subject=subjects.event(project, _shard(request.sandbox), "*", request.node or "*", request.type or "*"),
         deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
         opt_start_seq=after + 1,
         ack_policy=AckPolicy.EXPLICIT,
         inactive_threshold=10,
         mem_storage=True,
     )
+    if request.since and not after:
+        start = datetime.fromtimestamp(request.since, UTC)
+        config = config.evolve(deliver_policy=DeliverPolicy.BY_START_TIME, opt_start_seq=None, opt_start_time=start)
     pending = (await journal.stream.add_consumer(streams.EVENTS, config)).num_pending or 0
     reader = await journal.stream.pull_subscribe_bind(name, streams.EVENTS)
     try:
@@ -45,17 +50,29 @@ async def read_events(journal: Journal, project: str, request: ReadEvents) -> Ev
 
     items: list[dict[str, Any]] = []
     size = 0
+    epoch_ends: dict[int | None, float] = {None: math.inf}
     for message in messages:
         if (size := size + len(message.data) + 32) > wire.CHUNK and items:
             return EventPage(items=items, next=after, more=True)
         after = message.metadata.sequence.stream
         event = orjson.loads(message.data)
-        if request.sandbox is None or _concerns(event, request.sandbox):
+        if (epoch := event.get("epoch")) not in epoch_ends:
+            epoch_ends[epoch] = await _end_of_epoch(journal, epoch)
+        if after < epoch_ends[epoch] and (request.sandbox is None or _concerns(event, request.sandbox)):
             if "spec" in event:  # a variable may hold a secret
                 event["spec"] |= {name: dict.fromkeys(event["spec"][name], "...") for name in ("env", "secrets")}
             items.append({"sequence": after, **event})
     more = len(messages) < pending
     return EventPage(items=items, next=after if more else max(after, end), more=more)
+
+
+async def _end_of_epoch(journal: Journal, epoch: int) -> float:
+    """The fold ignores what a process writes after the next claim. Clients see no claims, so that is left out."""
+    try:
+        claim = await journal.stream.get_msg(streams.EVENTS, epoch + 1, Claimed(shards=[]).subject, next=True)
+    except NotFoundError:
+        return math.inf
+    return claim.seq or math.inf
 
 
 def _shard(sandbox_id: str | None) -> int | str:

@@ -249,6 +249,7 @@ class Scheduler:
                     root=root,
                     attempt=attempt,
                     ticket=share.ticket,
+                    why=share.why,
                 )
                 try:
                     self._journal.write(order)

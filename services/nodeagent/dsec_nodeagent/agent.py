@@ -21,6 +21,7 @@ from dsec_common.changes import Changes
 from dsec_common.event_log import append
 from dsec_common.service import background
 from dsec_common.settings import Settings
+from dsec_nodeagent import figures
 from dsec_nodeagent.capacity import MAX_STARTING, Capacity
 from dsec_nodeagent.container.cgroups import Tree
 from dsec_nodeagent.keepers import Keeper, Keepers
@@ -65,6 +66,7 @@ class Agent:
         await asyncio.gather(*(self._add_keeper() for _ in range(self._wanted_keepers - len(self._keepers))))
         await self._nats.subscribe(subjects.ROLL_CALL, cb=self._beat)
         await self._beat()
+        figures.of_node(self._nats, lambda: self._heartbeat)
         background(self._keep_beating(), vital=True)
 
     @property
@@ -225,7 +227,7 @@ class Agent:
         room, reason = self._room()
         if (burst := max(0, MAX_STARTING - len(self._starting))) < room:
             room, reason = burst, f"it starts {MAX_STARTING} at a time"
-        heartbeat = Heartbeat(
+        self._heartbeat = heartbeat = Heartbeat(
             node=self._node,
             at=time.time_ns(),
             keepers=sorted(self._processes.alive),

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 
 from nats.aio.msg import Msg
 
-from dsec_common import broker, service
+from dsec_common import broker, metrics, service
 from dsec_common.settings import Settings
-from dsec_placement.fleet import Fleet
+from dsec_placement.fleet import HEALTHY_FOR, Fleet
 from dsec_schemas import subjects, wire
 from dsec_schemas.fields import new_id
 from dsec_schemas.nodes import Heartbeat, Place, Placements
@@ -23,6 +23,13 @@ ROLL_CALL_WAIT = 0.2
 async def serve(settings: Settings) -> AsyncIterator[None]:
     fleet = Fleet(new_id(), random.Random(), settings.node_timeout)
     informed = asyncio.Event()
+
+    def nodes() -> dict[str, int]:
+        silences = [time.monotonic() - node.heard for node in fleet.nodes.values()]
+        healthy = sum(seconds < HEALTHY_FOR for seconds in silences)
+        return {"healthy": healthy, "silent": sum(HEALTHY_FOR <= one < settings.node_timeout for one in silences)}
+
+    metrics.gauges("nodes", "Nodes that are not yet lost, by whether their heartbeats arrive.", "state", nodes)
 
     async def hear(message: Msg) -> None:
         fleet.hear(wire.decode(Heartbeat, message.data), time.monotonic())

@@ -62,6 +62,18 @@ def unfit(node: Heartbeat, ask: Ask, reserved: Mapping[str, str]) -> str | None:
     return None
 
 
+def _why(node: Node, count: int, ask: Ask, with_room: int, known: int) -> str:
+    if ask.node:
+        return "a fork starts on its parent's node"
+    if with_room == 1:
+        choice = "it was the only node" if known == 1 else f"of {known} nodes, it alone fitted and had room"
+    else:
+        choice = f"it was the least loaded of {min(SAMPLE, with_room)} drawn from the {with_room} that had room"
+    held = node.beat.sandboxes + node.in_flight - count
+    warm = ", and had the layers" if ask.layers and all(layer in node.layers for layer in ask.layers) else ""
+    return f"{choice}; it held {held:,} of {node.beat.capacity:,}{warm}"
+
+
 class Fleet:
     def __init__(self, placer: str, chance: random.Random, forget_after: float) -> None:
         self._placer, self._chance, self._forget_after = placer, chance, forget_after
@@ -93,6 +105,7 @@ class Fleet:
             shared = [node for node in open_nodes if node.beat.node not in reserved]
             open_nodes = [node for node in open_nodes if node.beat.node in reserved]
         counts: Counter[str] = Counter()
+        among = len(open_nodes), len(known)
         for _ in range(ask.count):
             if not open_nodes:
                 open_nodes, shared = shared, []
@@ -104,14 +117,15 @@ class Fleet:
             counts[best.beat.node] += 1
             if best.room <= 0:
                 open_nodes = [node for node in open_nodes if node is not best]
-        placed = Placed(shares=[self._share(self.nodes[name], count, ask, now) for name, count in counts.items()])
+        placed = Placed(shares=[self._share(self.nodes[key], count, ask, now, among) for key, count in counts.items()])
         if counts.total() < ask.count:
             reasons = [f"node {node.beat.node}: {node.beat.nearest_limit}" for node in healthy[:3]]
             placed.waiting_for = f"room ({'; '.join(reasons)})" if healthy else "a silent node to answer"
         return placed
 
-    def _share(self, node: Node, count: int, ask: Ask, now: float) -> Share:
+    def _share(self, node: Node, count: int, ask: Ask, now: float, among: tuple[int, int]) -> Share:
+        why = _why(node, count, ask, *among)
         self._serial += 1
         node.pending.append((self._serial, now, count))
         node.remember(ask.layers)
-        return Share(node=node.beat.node, count=count, ticket=Ticket(placer=self._placer, serial=self._serial))
+        return Share(node=node.beat.node, count=count, ticket=Ticket(placer=self._placer, serial=self._serial), why=why)

@@ -17,7 +17,7 @@ from dsec_common import bus, layer_health
 from dsec_common.event_log import append
 from dsec_common.service import background
 from dsec_common.settings import Settings
-from dsec_nodeagent import backends
+from dsec_nodeagent import backends, figures
 from dsec_nodeagent.container.runtime import Runtime
 from dsec_nodeagent.keeper.backend import Backend, Host
 from dsec_nodeagent.keeper.relief import Relief
@@ -63,6 +63,8 @@ class Keeper:
 
     async def handle(self, message: Msg) -> bus.Reply:
         """The node agent's requests. It may repeat any of them."""
+        if message.subject.endswith(".metrics"):
+            return figures.own()
         if message.subject.endswith(".held"):
             return Held(ids=list(self._entries.keys() | self._starting.keys()))
         if message.subject.endswith(".top"):

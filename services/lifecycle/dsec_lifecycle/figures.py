@@ -1,0 +1,33 @@
+"""Lifecycle's metrics, from the events that it applies. What it replays at its start is not counted again."""
+
+from collections import Counter
+
+from dsec_common import metrics
+from dsec_lifecycle.journal import Journal
+from dsec_schemas import events
+
+LIVE = ("queued", "starting", "running", "paused", "stopping")
+
+
+def count(journal: Journal) -> None:
+    state = journal.state
+    logged = metrics.Counter("events", "Events written to the log.", "type")
+    ended = metrics.Counter("sandboxes_ended", "Ends of sandboxes that were reported.", "ending")
+    starts = metrics.Histogram("sandbox_start_seconds", "From a sandbox's admission to its start.")
+
+    def observe(event: events.AnyEvent) -> None:
+        if not journal.live:
+            return
+        logged.add(1, event.type)
+        if isinstance(event, events.Started) and (batch := state.batches.get(event.batch)):
+            starts.observe(max(0, event.at - batch.created_at), len(event.ids))
+        elif isinstance(event, events.Ended | events.Closed):
+            ended.add(len(event.ids), event.ending)
+
+    def phases() -> dict[str, int]:
+        return dict.fromkeys(LIVE, 0) | Counter[str](sandbox.phase for sandbox in state.live.values())
+
+    journal.observers.append(observe)
+    metrics.gauges("sandboxes", "Sandboxes that have not ended.", "state", phases)
+    metrics.gauge("sandbox_records", "Records held, of ended sandboxes too.", lambda: len(state.sandboxes))
+    metrics.gauge("log_position", "The last event that lifecycle has read.", lambda: journal.position)
