@@ -154,6 +154,13 @@ class Violated(Report):
     detail: str
 
 
+class Graded(Report):
+    """A `grade` of it has ended."""
+
+    type: Literal["graded"] = "graded"
+    passed: bool
+
+
 class Ended(Report):
     type: Literal["ended"] = "ended"
     ending: Ending
@@ -175,6 +182,7 @@ AnyEvent = (
     | Paused
     | Resumed
     | Violated
+    | Graded
     | Ended
 )
 

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from dsec_schemas.fields import MIB, AbsolutePath, Environment, Name, PathText, Size, Text
 from dsec_schemas.network import Rules
+from dsec_schemas.preview import Preview
 from dsec_schemas.sandboxes import LONGEST, Seconds, User
 from dsec_schemas.wire import Message, Model
 
@@ -96,9 +97,10 @@ class Changes(Model):
     """`diff` prints what has changed since the baseline, each as a letter (A, M or D), a path and a NUL.
 
     `pack` prints all that differs from the image, as an OCI layer tar. The sandbox stands still meanwhile.
+    `preview` prints the first again, as a `Preview`.
     """
 
-    kind: Literal["diff", "pack"]
+    kind: Literal["diff", "pack", "preview"]
     exclude: Annotated[list[PathText], Field(max_length=256)] = []
 
 
@@ -129,6 +131,8 @@ class Sieved(Model):
     """Changes under `keep` that could steer the test runner, each with the reason."""
     more: int = 0
     """How many were left out beyond these."""
+    preview: Preview = Field(default_factory=Preview)
+    """Of all the changes, so that the trajectory shows what was graded."""
 
 
 class SetNetwork(Model):

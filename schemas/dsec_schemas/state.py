@@ -48,6 +48,10 @@ class Sandbox:
     attempt: int = 0
     refusal: str | None = None
     used: bool = False
+    violations: tuple[str, ...] = ()
+    """Each kind, once."""
+    passed: bool | None = None
+    """Its last grade."""
     started_at: float | None = None
     ended_at: float | None = None
     ending: Ending | None = None
@@ -115,6 +119,10 @@ class State:
                 sandbox.batch.root = event.root
             case events.Closed():
                 self._end(sandbox, event.at, event.ending, event.problem)
+            case events.Violated() if event.kind not in sandbox.violations:
+                sandbox.violations += (event.kind,)
+            case events.Graded():
+                sandbox.passed = event.passed
             case _ if sandbox.node != event.node or sandbox.phase == "ended":
                 pass
             case events.Stopping() if sandbox.phase == "queued":

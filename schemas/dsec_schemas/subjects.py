@@ -98,6 +98,10 @@ def heartbeat(node: str) -> str:
     return f"dsec.{SYSTEM}.heartbeat.{node}"
 
 
+def cache_reads(node: str) -> str:
+    return f"dsec.{SYSTEM}.cache.{node}"
+
+
 ROLL_CALL = f"dsec.{SYSTEM}.rollcall"
 """Asks every node for a heartbeat now."""
 

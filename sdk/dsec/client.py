@@ -14,6 +14,7 @@ from dsec.connection import Connection
 from dsec.images import AsyncImages, Images
 from dsec.job import AsyncJob, Job
 from dsec.opening import opening
+from dsec.overview import AsyncOnlooker, Onlooker
 from dsec.projects import AsyncProjects, AsyncTokens, Projects, Tokens
 from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.sandbox import AsyncSandbox, Sandbox, open_sandbox
@@ -71,6 +72,7 @@ class AsyncClient(AsyncCalls):
     ) -> None:
         super().__init__(Connection(url, token, ca, role or (None if token else os.environ.get("DSEC_ROLE"))))
         self.images = AsyncImages(self._connection, self.create)
+        self.look = AsyncOnlooker(self._connection)
         self.rollouts = AsyncRollouts(self._connection, self.create)
         self.projects, self.tokens = AsyncProjects(self._connection), AsyncTokens(self._connection)
         self.project, self.role, _ = self._connection.holder
@@ -215,6 +217,7 @@ class Client(Blocking[AsyncClient], Calls):
         wait(self.aio.__aenter__())
 
     images = Forwarded[Images]()
+    look = Forwarded[Onlooker]()
     rollouts = Forwarded[Rollouts]()
     projects = Forwarded[Projects]()
     tokens = Forwarded[Tokens]()

@@ -100,7 +100,7 @@ def _text(record: Record) -> str:
             return f"A violation ({record['kind']}): {record['detail']}"
         case "stopping":
             return f"{node} was told to stop it."
-        case "graded" if "passed" in record:
+        case "graded":
             return f"Graded: it {'passed' if record['passed'] else 'did not pass'}."
     return f"{record['type'].capitalize()}."
 

@@ -61,17 +61,22 @@ class Step:
         return json.dumps(line | {"whole": self.whole})
 
 
+async def stored_page(connection: Connection, sandbox_id: str, after: int = 0) -> tuple[list[Stored], int | None]:
+    """Some steps, in the order in which they ended, and where the next page begins. Long bodies stay on the server."""
+    request = wire.build(ReadSteps, sandbox=sandbox_id, sequence=after)
+    page, data = await connection.lifecycle_data("trajectory", request, StepPage)
+    bounds = itertools.pairwise(itertools.accumulate(page.sizes, initial=0))
+    return [wire.decode_reply(trajectories.Step, data[start:end]) for start, end in bounds], page.next
+
+
 async def stored_steps(connection: Connection, sandbox_id: str) -> dict[int, Stored]:
-    """By index, in order. Long bodies stay on the server."""
-    request, found = wire.build(ReadSteps, sandbox=sandbox_id), {}
-    while True:
-        page, data = await connection.lifecycle_data("trajectory", request, StepPage)
-        for start, end in itertools.pairwise(itertools.accumulate(page.sizes, initial=0)):
-            step, body = wire.decode_reply(trajectories.Step, data[start:end])
-            found[step.index] = step, body
-        if page.next is None:
-            return dict(sorted(found.items()))
-        request.sequence = page.next
+    """All of them, by index, in order."""
+    found: dict[int, Stored] = {}
+    after: int | None = 0
+    while after is not None:
+        page, after = await stored_page(connection, sandbox_id, after)
+        found |= {stored[0].index: stored for stored in page}
+    return dict(sorted(found.items()))
 
 
 async def expand(connection: Connection, sandbox_id: str, stored: Stored) -> Step:

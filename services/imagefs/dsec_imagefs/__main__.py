@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from dsec_common import bus as buses, projects, service
 from dsec_common.settings import Settings
 from dsec_common.stores import open_store
-from dsec_imagefs import events, janitor
+from dsec_imagefs import events, janitor, reads
 from dsec_imagefs.api import Api
 from dsec_imagefs.cache import Cache
 from dsec_imagefs.chores import Chores
@@ -61,6 +61,7 @@ async def imagefs(_: Settings) -> AsyncIterator[None]:
     await Api(settings.node, log, fetcher, library, resolver, mounts, chores, first_use).listen(bus)
     service.background(janitor.tidy(bus, log, mounts), vital=True)
     service.background(janitor.clear_removed(log, followed.table, chores), vital=True)
+    service.background(reads.report(bus, settings.node))
     await bus.flush()
     try:
         yield  # the FUSE process and the mounts stay, for the next fetcher

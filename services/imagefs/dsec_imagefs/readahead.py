@@ -13,6 +13,7 @@ from dsec_imagefs.catalog import PROFILED_RUNS
 from dsec_imagefs.fetcher import Fetcher
 from dsec_imagefs.index import Index
 from dsec_imagefs.log import Log
+from dsec_imagefs.reads import READS, WAITED
 from dsec_schemas.errors import Error
 from dsec_schemas.fields import KIB, MIB, new_id
 from dsec_schemas.subjects import SYSTEM
@@ -76,9 +77,15 @@ class ReadAhead:
     async def missed(self, digest: str, number: int) -> bytes:
         index = await self._fetcher.index(digest)
         ahead = self._note(digest, index, number, missed=True)
-        return await self._fetcher.frame(index, number, ahead)
+        READS.add(1, "miss")
+        began = time.monotonic()
+        try:
+            return await self._fetcher.frame(index, number, ahead)
+        finally:
+            WAITED.add(time.monotonic() - began)
 
     async def hit(self, digest: str, number: int) -> None:
+        READS.add(1, "hit")
         index = await self._fetcher.index(digest)
         self._fetcher.cache.touch(cache.chunk_name(index.id(number)))
         if ahead := self._note(digest, index, number, missed=False):

@@ -36,13 +36,16 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     tenancy.follow()
     bus.serve(subjects.held("lifecycle"), tenancy.held)
     bus.listen(subjects.heartbeat("*"), upkeep.hear)
-    bus.serve(subjects.lifecycle("*", "*"), Queries(journal, scheduler, admission, upkeep).handle)
+    queries = Queries(journal, scheduler, admission, upkeep)
+    bus.serve(subjects.lifecycle("*", "*"), queries.handle)
+    bus.listen(subjects.cache_reads("*"), queries.overviews.hear_reads)
     bus.work(streams.REQUESTS, "dsec.>", "lifecycle", admission.admit)
     await bus.start()
     await bus.nats.publish(subjects.ROLL_CALL)
     service.background(scheduler.run(), vital=True)
     service.background(upkeep.run(), vital=True)
     service.background(note_waits(journal, scheduler), vital=True)
+    service.background(queries.overviews.run())
     yield
 
 

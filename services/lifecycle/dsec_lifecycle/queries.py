@@ -11,6 +11,7 @@ from dsec_common.changes import Changes
 from dsec_lifecycle.admission import Admission
 from dsec_lifecycle.history import read_blob, read_events, read_steps
 from dsec_lifecycle.journal import Journal
+from dsec_lifecycle.overview import Overviews
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_lifecycle.survey import survey
 from dsec_lifecycle.upkeep import Upkeep
@@ -41,6 +42,7 @@ class Queries:
         self._state = journal.state
         self._watched: WeakValueDictionary[tuple[str, str], Changes] = WeakValueDictionary()
         journal.observers.append(self._announce)
+        self.overviews = Overviews(journal.state, scheduler.reason, upkeep.beats)
         self._verbs: dict[str, Callable[[str, bytes], Awaitable[Reply]]] = {
             "wait": self._wait,
             "cancel": self._cancel,
@@ -48,6 +50,8 @@ class Queries:
             "list": self._list,
             "stop": self._stop,
             "layers": self._layers,
+            "overview": self.overviews.count,
+            "members": self.overviews.members,
             "top": lambda project, data: survey(
                 journal.bus, upkeep.beats, Survey(job=wire.decode(Survey, data).job, project=project)
             ),

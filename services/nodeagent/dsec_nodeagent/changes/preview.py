@@ -63,7 +63,7 @@ class Previewer:
         entry = {"kind": _KINDS[change.letter], "path": path}
         try:
             entry |= self._compare(change, min(MAX_HUNKS, share.room // 2))
-        except _NoText as reason:
+        except (_NoText, OSError) as reason:  # a grade must not fail for the sake of its preview
             entry["note"] = str(reason)
         share.files.append(entry)
         share.room -= len(json.dumps(entry))

@@ -1,6 +1,7 @@
 """The program itself: a launcher that forks for each comparison, so that none waits for Python to start."""
 
 import _socket
+import collections
 import encodings.utf_8_sig  # noqa: F401 - a child has none of the host's files, so it can import nothing
 import errno
 import gc
@@ -13,6 +14,7 @@ from dsec_common import linux
 from dsec_nodeagent.changes import PLATFORM, REFUSED, Refused
 from dsec_nodeagent.changes.compare import OPEN, pattern, walk
 from dsec_nodeagent.changes.pack import pack
+from dsec_nodeagent.changes.preview import Previewer
 from dsec_nodeagent.changes.sieve import Sieve
 from dsec_nodeagent.launcher import build, kernel
 from dsec_nodeagent.launcher.serve import MAX_MESSAGE
@@ -49,7 +51,13 @@ def _compare(
         if action["kind"] == "pack":
             pack(changes, output)
         elif action["kind"] == "sieve":
-            output.write(json.dumps(Sieve(action, "/stage/old", f"/stage/{names[target]}").run(changes)).encode())
+            previewer = Previewer(action["keep"], action["secrets"])
+            sieved = Sieve(action, "/stage/old", f"/stage/{names[target]}").run(previewer.watch(changes))
+            output.write(json.dumps(sieved | {"preview": previewer.result()}).encode())
+        elif action["kind"] == "preview":
+            previewer = Previewer([action["cwd"]], action["secrets"])
+            collections.deque(previewer.watch(changes), 0)
+            output.write(json.dumps(previewer.result()).encode())
         else:
             output.writelines(os.fsencode(f"{c.letter}{c.path}\0") for c in changes if c.letter != "P")
 

@@ -1,10 +1,12 @@
 """A running sandbox, on any backend: it answers requests, carries operations out, and knows when it is idle."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import Any, TypeVar
 
+import orjson
 from nats.aio.client import Client
 
 from dsec_common.bus import Reply
@@ -20,7 +22,8 @@ from dsec_nodeagent.keeper.violations import Violations
 from dsec_nodeagent.network.control import Network
 from dsec_schemas import events, operations as ops, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded, Superseded
-from dsec_schemas.sandboxes import LONGEST
+from dsec_schemas.preview import Preview
+from dsec_schemas.sandboxes import LONG_POLL, LONGEST
 from dsec_schemas.trajectories import Claim
 
 log = logging.getLogger(__name__)
@@ -38,6 +41,14 @@ _ASLEEP = ops.Checkpoint | ops.Sieve | ops.Record
 """Operations that leave a paused sandbox paused."""
 
 
+def _verdict(grade: Operation) -> bool | None:
+    """None unless the value is a `Grade`: a caller may record anything under that name."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if isinstance(passed := orjson.loads(b"".join(grade.given.blocks))["passed"], bool):
+            return passed
+    return None
+
+
 class Sandbox:
     def __init__(self, sandbox_id: str, order: events.Assigned, runner: Runner, network: Network, nats: Client) -> None:
         self.id, self.order, self._runner, self._nats = sandbox_id, order, runner, nats
@@ -45,7 +56,7 @@ class Sandbox:
         logged = spec.trajectory and spec.backend != "fncall"
         self._recorder = Recorder(nats, order.project, sandbox_id, spec.secrets) if logged else None
         self._network, self._ledger = network, Ledger()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._running, self._file_calls = asyncio.Semaphore(MAX_RUNNING), asyncio.Semaphore(MAX_FILE_CALLS)
         self._use: asyncio.Future[object] | None = None
         self._claim, self._claimant = 0, ""
@@ -129,6 +140,25 @@ class Sandbox:
         left = self.lifetime.left(self.pausing) if self.lifetime else None
         return ops.Life(left=left, then="pause" if pauses else "stop", paused=self.pausing.since is not None)
 
+    async def peek(self) -> Preview:
+        """Its changes, for an onlooker: this is no use, no activity and no step, and leaves a paused one paused."""
+        if self._gone or self.order.spec.backend != "container":
+            raise self._gone or InvalidRequest("only a container's files can be looked at without disturbing it")
+        op = Operation(ops.Start(op="peek-0", action=ops.Changes(kind="preview")), b"")
+        limit = asyncio.get_running_loop().call_later(LONG_POLL, op.cancel)  # it stands still meanwhile
+        self._tasks.add(task := asyncio.ensure_future(self._runner.run(op)))
+        try:
+            await task
+        except Error:
+            if op.cancelled:
+                raise QuotaExceeded(f"listing its changes takes over {LONG_POLL:g} s") from None
+            raise
+        finally:
+            limit.cancel()
+            self._tasks.discard(task)
+        assert op.taken
+        return wire.decode(Preview, b"".join(op.taken.blocks))
+
     async def _known(self, op_id: str, *, wake: bool = True) -> Operation:
         if not (op := self._ledger.find(op_id)):
             raise NotFound(f"the sandbox has no process {op_id}")
@@ -210,6 +240,8 @@ class Sandbox:
             return op.done()
         if isinstance(action, ops.Record):
             await op.swallow_input()
+            if action.name == "grade" and (passed := _verdict(op)) is not None:
+                await self.report(events.Graded, passed=passed)
             return op.done()
         brief = isinstance(action, ops.FileCall) and action.kind != "watch"
         async with self._file_calls if brief else self._running:

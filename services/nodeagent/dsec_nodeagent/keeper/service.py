@@ -149,6 +149,8 @@ class Keeper:
             raise NotFound(f"sandbox {sandbox_id} has ended")
         if verb == "usage":
             return self._usage(sandbox_id)
+        if verb == "peek":
+            return await entry.sandbox.peek()
         if verb != "stop":
             self._check_layers(entry)
             reply = await entry.sandbox.handle(verb, message.data)

@@ -16,6 +16,7 @@ from dsec_nodeagent.keeper.operation import Operation
 from dsec_schemas.errors import InfrastructureError, InvalidRequest, QuotaExceeded, Wrecked
 from dsec_schemas.images import MAX_LAYERS
 from dsec_schemas.operations import Changes, Checkpoint, Sieve, Sieved
+from dsec_schemas.trajectories import placeholder
 
 MAX_STACK = MAX_LAYERS + 18
 MAX_RESTACKS, WORTH_RESTACKING = 16, 4 << 20
@@ -88,13 +89,15 @@ async def compare(
     layers, container, watch = machine.root.layers, machine.container, machine.watch()
     old = runtime.lower(layers, () if action.kind == "pack" else lineage.baseline or ())
     new = [*runtime.lower(layers, lineage.frozen), f"{container.disk.path}/upper"]
+    secrets = [(value, placeholder(name).decode()) for name, value in machine.spec.secrets.items()]
+    task = {"cwd": machine.cwd, "secrets": secrets} | action.model_dump()
     async with container.standing_still():
         reader, writer = os.pipe()
         with contextlib.closing(pipes.Source(reader, sink)) as source:
             if not sink:
                 op.attach(0, source)
             with open(writer, "wb"):
-                program = await runtime.comparer.start(writer, action.model_dump(), old, new, target)
+                program = await runtime.comparer.start(writer, task, old, new, target)
             op.started, op.on_cancel = True, program.kill
             while not (await asyncio.wait([program.verdict], timeout=1))[0]:
                 if op.cancelled or time.monotonic() - op.touched > ABANDONED:

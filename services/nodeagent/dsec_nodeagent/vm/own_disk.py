@@ -65,7 +65,7 @@ class DiskRunner(VmRunner):
 
     async def _carry_out(self, op: Operation) -> Exit:
         action = op.action
-        if action.kind in ("diff", "baseline", "sieve") or (isinstance(action, Changes) and action.exclude):
+        if action.kind in ("baseline", "sieve") or (isinstance(action, Changes) and action != Changes(kind="pack")):
             raise InvalidRequest("a VM's own disk is kept as blocks: it has no diff, baseline, exclude or sealed grade")
         if isinstance(action, Changes):
             await self._pack(op)
