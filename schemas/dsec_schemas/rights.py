@@ -2,7 +2,7 @@
 
 import base64
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dsec_schemas import subjects
 from dsec_schemas.errors import PermissionDenied
@@ -11,6 +11,11 @@ Rights = dict[str, dict[str, list[str]]]
 
 _READ_IMAGES = ("resolve", "get", "list", "worker", "*.export", "*.read", "*.abort", "*.prefetch")
 """All that running needs. A grade in place downloads the layers of its tests."""
+
+
+def claims(token: str) -> Any:
+    _, body, _ = token.split(".")
+    return json.loads(base64.urlsafe_b64decode(f"{body}=="))
 
 
 class Holder(NamedTuple):
@@ -24,8 +29,7 @@ class Holder(NamedTuple):
     def of(cls, token: str) -> "Holder":
         """What the token says of itself. That is true once a server has accepted the token."""
         try:
-            _, claims, _ = token.split(".")
-            return cls(*json.loads(base64.urlsafe_b64decode(f"{claims}=="))["name"].split("."))
+            return cls(*claims(token)["name"].split("."))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise PermissionDenied(
                 "the cluster does not accept this token: it is not a whole dsec token (`dsec env` prints one)"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import math
 import os
 import ssl
 import time
@@ -20,7 +21,7 @@ from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotF
 from dsec_schemas.fields import new_id
 from dsec_schemas.home import ACCESS_FILE, Access, home
 from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
-from dsec_schemas.rights import Holder
+from dsec_schemas.rights import Holder, claims
 
 T = TypeVar("T")
 M = TypeVar("M", bound=wire.Model)
@@ -83,6 +84,7 @@ class Link:
                 **dialing.login(self._access.token),
                 error_cb=self._note,
                 reconnected_cb=self._resend_all,
+                disconnected_cb=self._end_if_expired,
                 closed_cb=self._end,
                 reconnect_time_wait=0,
                 max_reconnect_attempts=1,  # so that a wrong address fails at once
@@ -109,11 +111,19 @@ class Link:
             cause = f"a {self._role} token may not publish on {subject}"
             hint = "; adding, tagging and removing images takes a build or admin token" * (".images." in subject)
             self._inbox.fail(subject, PermissionDenied(cause + hint))
-        elif "authorization violation" in text:
+        elif "authorization violation" in text or "authentication expired" in text:
             self._refused = True
-            if self.opened.done() and not self.ended:
-                await self._end()
-                self.tasks.add(self.loop.create_task(self._nats.close()))
+            await self._leave()
+
+    async def _leave(self) -> None:
+        if self.opened.done() and not self.ended:
+            await self._end()
+            self.tasks.add(self.loop.create_task(self._nats.close()))
+
+    async def _end_if_expired(self) -> None:
+        """In a token's last second a server takes it and drops it again, which nats-py's reconnecting trips over."""
+        if time.time() >= claims(self._access.token).get("exp", math.inf):
+            await self._leave()
 
     async def _end(self) -> None:
         self.ended = True

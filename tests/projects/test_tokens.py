@@ -44,6 +44,8 @@ def test_a_token_expires_with_the_one_that_made_it(team, cluster):
     runner = cluster.client(made.token)
     with pytest.raises(dsec.PermissionDenied, match="expired"):
         eventually(runner.list)
+    with pytest.raises(dsec.PermissionDenied, match="expired"):
+        eventually(lambda: dsec.Client(cluster.url, made.token).close())
 
 
 def test_delegation(team, client):

@@ -93,10 +93,13 @@ class Scheduler:
         self._lines: dict[Hashable, Line] = {}
         self._imports: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self.wake = asyncio.Event()
+        self._held_back = False
+        """Whether a line waits for some sandbox to give up its part of a quota."""
         journal.observers.append(self._observe)
 
     def _observe(self, event: events.AnyEvent) -> None:
-        if self._lines and isinstance(event, events.Ended | events.Closed):
+        if self._held_back and isinstance(event, events.Ended | events.Closed):
+            self._held_back = False
             self.wake.set()
 
     def _budget(self) -> Budget:
@@ -220,7 +223,7 @@ class Scheduler:
         room = planned.room(batch.project, batch.spec)
         line.at_quota = not room.fits
         if line.at_quota:
-            line.reason = room.bound
+            line.reason, self._held_back = room.bound, True
             if batch.over_quota == "raise" and not present.room(batch.project, batch.spec).fits:
                 refused = {sandbox.id: sandbox for sandbox in line.sandboxes if sandbox.phase == "queued"}
                 self.close(refused.values(), "failed", QuotaExceeded(f"there is no room in {room.bound}"))
