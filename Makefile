@@ -1,7 +1,6 @@
 # The system's Python, because an ordinary user and root can both run it.
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
-EXTRAS := node,plot,dev
 PACKAGES := busybox-static ca-certificates catatonit e2fsprogs erofs-utils fuse3 gcc git libc6-dev \
 	libfuse3-dev libseccomp2 mmdebstrap nats-server pkg-config python3-dev python3-venv \
 	qemu-utils $(if $(filter x86_64,$(shell uname -m)),qemu-system-x86)
@@ -15,6 +14,8 @@ ifneq ($(shell id -u),0)
 AS_ROOT := sudo --preserve-env=CI,DSEC_TEST_DATA PYTHONDONTWRITEBYTECODE=1 \
 	PYTEST_ADDOPTS="-p no:cacheprovider" HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis
 endif
+
+GIVE_BACK := [ -z "$$SUDO_UID" ] || chown -R --from=0 --reference=. .venv schemas sdk services
 
 .PHONY: help setup packages baselines demo test bench lint lock
 
@@ -34,22 +35,34 @@ packages:
 baselines: | packages
 	@bash scripts/apt-install $(BASELINES)
 
-$(BIN)/pip: | packages
+$(BIN)/uv: | packages
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock uv
 
-.venv/installed: requirements.lock pyproject.toml | packages $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock -e '.[$(EXTRAS)]'
+# What a node loads, compiled ahead. The demo needs no more.
+.venv/node-installed: requirements.lock pyproject.toml | packages $(BIN)/uv
+	bash scripts/python-install --python .venv --compile-bytecode --editable '.[node]'
 	$(BIN)/python -m compileall -q schemas sdk services
 	@touch $@
-	@[ -z "$$SUDO_UID" ] || chown -R --from=0 --reference=. .venv schemas sdk services
+	@$(GIVE_BACK)
 
-demo: setup
+.venv/installed: .venv/node-installed
+	bash scripts/python-install --python .venv --all-extras --requirements pyproject.toml
+	@touch $@
+	@$(GIVE_BACK)
+
+.venv/harbor-installed: .venv/installed
+	bash scripts/harbor-install
+	@[ ! -e .venv/harbor ] || touch $@
+	@$(GIVE_BACK)
+
+demo: .venv/node-installed
 	$(BIN)/python examples/patch_rewards.py $(ARGS)
 
-test: setup baselines
+test: setup baselines .venv/harbor-installed
 	$(AS_ROOT) $(BIN)/python -m pytest $(ARGS)
 
-bench: setup baselines
+bench: setup baselines .venv/harbor-installed
 	$(AS_ROOT) $(BIN)/python -m benchmarks $(ARGS)
 
 lint: setup
@@ -58,7 +71,6 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-lock: | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+lock: | $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
 		--custom-compile-command 'make lock' pyproject.toml -o requirements.lock $(ARGS)

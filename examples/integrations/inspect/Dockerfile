@@ -1,0 +1,3 @@
+FROM python
+WORKDIR /work
+RUN seq 1 100 >numbers.txt
