@@ -27,7 +27,7 @@ def test_every_call_needs_a_token(http, key):
 
 
 def test_a_token_reaches_its_own_project_until_it_is_revoked(client, http, sandbox):
-    project = client.projects.create(f"e2b-{new_id()}")
+    project = client.projects.create(f"e2b-{new_id()}", sandboxes=1)
     token = client.tokens.create("run", project=project.name)
     key = api_key(token.token)
     with pytest.raises(e2b.NotFoundException):
@@ -37,6 +37,8 @@ def test_a_token_reaches_its_own_project_until_it_is_revoked(client, http, sandb
     with Sandbox.create(api_key=key) as own:
         assert own.commands.run("whoami").stdout == "user\n"
         assert [info.sandbox_id for info in Sandbox.list(api_key=key).next_items()] == [own.sandbox_id]
+        with pytest.raises(e2b.RateLimitException, match="quota"):
+            Sandbox.create(api_key=key)
     assert http.post("/v3/templates", headers={"X-API-Key": key}, json={"name": "t"}).status_code == 403
     client.tokens.revoke(token.id)
     eventually(lambda: http.get("/v2/sandboxes", headers={"X-API-Key": key}).status_code in (401, 403))

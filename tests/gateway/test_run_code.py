@@ -48,7 +48,7 @@ def test_what_the_code_did_is_an_answer(run, code, fields, status, return_code):
 
 
 def test_none_of_256_callers_times_out_by_waiting(settings):
-    """They need far longer together than one may run."""
+    """Together they sleep six times as long as one may run."""
 
     async def ask(session, number):
         body = {"code": f"import time; time.sleep(0.05); print({number})", "language": "python", "run_timeout": 2}

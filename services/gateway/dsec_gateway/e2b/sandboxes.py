@@ -151,6 +151,7 @@ async def create(request: web.Request) -> web.Response:
         "labels": (body.metadata or {}) | {LABEL: "e2b"},
         "pause_timeout": body.paused_retention_seconds,
         "idle_timeout": max(body.timeout, 60),  # in case the gateway dies before it has set the lifetime
+        "over_quota": "raise",
     }
     if image != templates.BASE_IMAGE:
         options |= startup.size_of(await templates.config(client, image)).limits()
