@@ -33,6 +33,8 @@ class AsyncCalls:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._pools: dict[asyncio.AbstractEventLoop, Pools] = {}
+        self.tag_delay = 0.0
+        """Seconds for which `call` may go on using an image whose tag has moved. It saves a request for each call."""
 
     def _own_pools(self) -> Pools:
         if (loop := asyncio.get_running_loop()) not in self._pools:
@@ -46,7 +48,7 @@ class AsyncCalls:
 
     async def call(self, code: Data, **options: Unpack[CallOptions]) -> CallResult:
         """Run `code` once: by default as Python's `__main__`, in the image `python`, for 10 s and with 1 GiB."""
-        return await self._call(Request.of_call({"code": code, **options}), time.monotonic())
+        return await self._call(Request.of_call({"code": code, **options}), time.monotonic() - self.tag_delay)
 
     async def _call(self, request: Request, since: float) -> CallResult:
         began = time.monotonic()

@@ -14,6 +14,7 @@ from dsec_gateway.names import image_name
 from dsec_schemas.fields import MIB
 
 MAX_BODY = 64 * MIB
+TAG_DELAY = 1.0
 RETRY = 504
 """The only status after which verl tries again. Any other failure costs the sample its reward."""
 
@@ -58,6 +59,7 @@ def _answer(result: CallResult) -> dict[str, Any]:
 
 async def _call(request: web.Request) -> CallResult:
     client = await client_of(request)
+    client.tag_delay = TAG_DELAY
     body = await bodies.parse(request, RunCode, MAX_BODY)
     limits: dict[str, Any] = {"memory": megabytes * MIB} if (megabytes := body.memory_limit_mb or 0) > 0 else {}
     return await client.call(

@@ -35,6 +35,8 @@ def layer() -> bytes:
                 add(member, content(member) + _ACCOUNT[path].encode())
             elif path == "etc/sudoers":
                 add(member, content(member) + b"user ALL=(ALL:ALL) NOPASSWD: ALL\n")
+            elif path == "etc/profile":  # each of E2B's commands reads it, and bash need start no program for this
+                add(member, content(member).replace(b'"$(id -u)"', b'"${EUID:-$(id -u)}"'))
             elif f"{path}/".startswith("etc/skel/"):
                 own = tarfile.TarInfo(path.replace("etc/skel", "home/user"))
                 own.type, own.mode, own.mtime, own.uid, own.gid = member.type, member.mode, member.mtime, _ID, _ID
