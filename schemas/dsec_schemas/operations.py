@@ -252,6 +252,8 @@ class Life(Message):
     """The answer to `lifetime`, which resumes no paused sandbox."""
 
     left: float | None = None
+    until: float | None = None
+    """The same, as a time by the node's clock."""
     then: Literal["stop", "pause"] = "stop"
     paused: bool
 

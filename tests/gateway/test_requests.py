@@ -41,7 +41,7 @@ def test_a_token_reaches_its_own_project_until_it_is_revoked(client, http, sandb
             Sandbox.create(api_key=key)
     assert http.post("/v3/templates", headers={"X-API-Key": key}, json={"name": "t"}).status_code == 403
     client.tokens.revoke(token.id)
-    eventually(lambda: http.get("/v2/sandboxes", headers={"X-API-Key": key}).status_code in (401, 403))
+    eventually(lambda: http.get("/v2/sandboxes", headers={"X-API-Key": key}).status_code == 401)
 
 
 def test_malformed_and_oversized_requests(http, sandbox):

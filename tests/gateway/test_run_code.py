@@ -6,6 +6,8 @@ import base64
 import aiohttp
 import pytest
 
+from dsec_schemas.fields import new_id
+
 
 @pytest.fixture
 def run(http, settings):
@@ -85,3 +87,22 @@ def test_a_bad_request_names_its_cause(http, body, cause):
 
 def test_a_byte_order_mark_does_no_harm(http):
     assert http.post("/run_code", content=b'\xef\xbb\xbf{"code": "pass"}\r\n').json()["status"] == "Success"
+
+
+def test_a_failed_compilation_has_no_run(client, http):
+    with client.create() as sandbox:
+        sandbox.files.write("/usr/bin/g++", "#!/bin/sh\necho a stand-in >&2; exit 4", mode=0o755)
+        image = sandbox.snapshot(f"compiler-{new_id()}").name
+    answer = http.post("/run_code", params={"image": image}, json={"code": "", "language": "cpp"}).json()
+    assert (answer["status"], answer["run_result"]) == ("Failed", None)
+    assert (
+        answer["compile_result"].items() >= {"status": "Finished", "return_code": 4, "stderr": "a stand-in\n"}.items()
+    )
+
+
+def test_a_refusal_that_may_pass_is_a_504(client, http):
+    project = client.projects.create(f"run-code-{new_id()}", memory="64MiB")
+    key = client.tokens.create("run", project=project.name).token
+    answer = http.post("/run_code", headers={"X-API-Key": key}, json={"code": ""})
+    assert (answer.status_code, answer.json()["status"]) == (504, "SandboxError")
+    assert "quota" in answer.json()["message"]

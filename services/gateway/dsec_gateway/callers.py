@@ -21,8 +21,6 @@ class _Caller:
     client: AsyncClient
     requests: int = 0
     last_used: float = 0
-    known: bool = False
-    """The cluster has accepted the token."""
 
     def leave(self) -> None:
         self.requests -= 1
@@ -42,13 +40,11 @@ class Callers:
                 caller = self._by_token[token] = _Caller(AsyncClient(self._bus, token))
             caller.requests += 1
             request[_CALLER] = caller
-            if not caller.known:
-                await caller.client.__aenter__()
-                caller.known = True
+            await caller.client.__aenter__()  # each time, since the cluster disconnects a token that it has revoked
+        except InfrastructureError:
+            raise
         except Error as error:
             self._by_token.pop(token, None)
-            if isinstance(error, InfrastructureError):
-                raise
             cause = "the cluster does not accept this token" if isinstance(error, PermissionDenied) else error
             raise Refusal(401, f"{cause}; `dsec env` prints one") from None
         return caller.client

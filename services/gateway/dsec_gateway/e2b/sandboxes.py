@@ -100,7 +100,7 @@ def _detail(info: Info, life: Life) -> Json:
     return _summary(info) | {
         "state": "paused" if life.paused else "running",
         "startedAt": moment(info.started_at or info.created_at),
-        "endAt": moment(time.time() + (LONGEST if life.left is None else life.left)),
+        "endAt": moment(life.until or time.time() + LONGEST),
         "diskSizeMB": info.limits.disk // MIB,
         "metadata": {key: value for key, value in info.labels.items() if key not in (LABEL, REQUEST_LABEL)},
         "lifecycle": {"autoResume": True, "onTimeout": "pause" if life.then == "pause" else "kill"},

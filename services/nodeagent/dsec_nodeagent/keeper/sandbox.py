@@ -138,7 +138,9 @@ class Sandbox:
         if request.seconds is not None:
             self.lifetime = Lifetime(request.seconds, pauses)
         left = self.lifetime.left(self.pausing) if self.lifetime else None
-        return ops.Life(left=left, then="pause" if pauses else "stop", paused=self.pausing.since is not None)
+        until = None if left is None else round(time.time() + left, 3)
+        paused = self.pausing.since is not None
+        return ops.Life(left=left, until=until, then="pause" if pauses else "stop", paused=paused)
 
     async def peek(self) -> Preview:
         """Its changes, for an onlooker: this is no use, no activity and no step, and leaves a paused one paused."""
