@@ -69,7 +69,9 @@ def test_malformed_and_oversized_requests(http, sandbox):
         answer = http.post(path, content=body, headers={"Content-Type": kind, "E2b-Sandbox-Id": sandbox.sandbox_id})
         assert answer.status_code == status and cause in answer.json()["message"], (path, body[:40], answer.text)
     for body, status in ((gzip.compress(b" " * 2 * MIB), 413), (b"not gzip", 400)):
-        assert http.post("/v2/sandboxes", content=body, headers={"Content-Encoding": "gzip"}).status_code == status
+        answer = http.post("/v2/sandboxes", content=body, headers={"Content-Encoding": "gzip"})
+        assert answer.status_code == status
+    assert answer.headers["Connection"] == "close"
     assert http.get("/v2/sandboxes?limit=0").status_code == 400
 
 

@@ -48,7 +48,7 @@ def explain(error: Exception) -> tuple[int, str]:
 @web.middleware
 async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(request)
+        response = await handler(request)
     except Exception as error:
         if isinstance(error, web.HTTPException) and error.status < 400:
             raise
@@ -58,4 +58,7 @@ async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
                 request.transport.abort()
         elif request.match_info.http_exception:
             message = f"dsec's gateway has no {request.method} {request.path[:200]}"
-        return reply({"code": status, "message": message}, status)
+        response = reply({"code": status, "message": message}, status)
+    if request.content.exception():  # aiohttp will close the connection, so the caller must not use it again
+        response.force_close()
+    return response
