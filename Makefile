@@ -15,6 +15,9 @@ AS_ROOT := sudo --preserve-env=CI,DSEC_TEST_DATA PYTHONDONTWRITEBYTECODE=1 \
 	PYTEST_ADDOPTS="-p no:cacheprovider" HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis
 endif
 
+# The extras are not compiled ahead, so without this each process would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 GIVE_BACK := [ -z "$$SUDO_UID" ] || chown -R --from=0 --reference=. .venv schemas sdk services
 
 .PHONY: help setup packages baselines demo test bench lint lock
