@@ -71,6 +71,7 @@ class Link:
         self._inbox = Inbox(self._nats, scope, holder.id)
         self._last_error: Exception | None = None
         self._refused = False
+        self._over = asyncio.Event()
         self.ended = False
         """A server has turned it away. A new link then asks every server, and learns whether the token is void."""
         self.opened = self.loop.create_task(self._open())
@@ -103,6 +104,14 @@ class Link:
                 raise InfrastructureError(f"cannot trust the server at {url} ({cause}); {hint}") from None
             raise InfrastructureError(f"no cluster answers at {url} ({cause}); is `dsec up` running?") from None
         self._nats.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.1, connect_timeout=2)
+        self._canary = self.loop.create_task(self._end_with_the_loop())
+
+    async def _end_with_the_loop(self) -> None:
+        """`asyncio.run` ends by cancelling every task, nats-py's too. Tidying up after that needs a new link."""
+        try:
+            await self._over.wait()
+        finally:
+            await self._end()
 
     async def _note(self, error: Exception) -> None:
         """nats-py tells of a server's refusals here alone."""
@@ -127,6 +136,7 @@ class Link:
 
     async def _end(self) -> None:
         self.ended = True
+        self._over.set()
         await self._resend_all()
 
     async def _resend_all(self) -> None:

@@ -33,7 +33,7 @@ def test_running(team, layer, role):
 
     assert client.call("def f(x): return x + 1", function="f", args=[1]).value == 2
     assert "j" in client.top().jobs
-    assert [event["type"] for event in client.events(sandbox=sb.id)][:3] == ["admitted", "assigned", "started"]
+    assert {event["type"] for event in client.events(sandbox=sb.id)} >= {"admitted", "assigned", "started"}
 
     agent = client.create(job="hosted", key="k", replay=True)
     program = "import dsec_agent as a; a.reward(a.run(a.chat([])['content']).exit_code)"

@@ -88,3 +88,19 @@ def test_a_program_that_never_closes_ends_quietly(cluster):
     code = "import dsec; sb = dsec.Client().create(idle_timeout=1); next(sb.spawn('yes').stream()); sb.stop()"
     done = subprocess.run([sys.executable, "-c", code], env=cluster.env, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_task_can_stop_its_sandbox_while_the_loop_shuts_down(cluster, client):
+    async def main():
+        async def hold():
+            async with dsec.AsyncClient(cluster.url, cluster.token) as own, own.create(job="shutdown"):
+                made.set()
+                await asyncio.sleep(600)
+
+        made = asyncio.Event()
+        task = asyncio.create_task(hold())
+        await made.wait()
+        return task
+
+    assert asyncio.run(main()).cancelled()
+    assert client.list(job="shutdown") == []
