@@ -34,6 +34,7 @@ COMMANDS = {
     "events": ("events", "Print the event log."),
     "replay": ("replay", "Rebuild the state at a moment, or explain one sandbox."),
     "loadgen": ("loadgen", "Offer a load and report how it was served."),
+    "asyncapi": ("asyncapi", "Print the bus's messages as an AsyncAPI document."),
     "node": ("node", "Add hosts to a cluster."),
     "project": ("project", "Manage projects and their quotas."),
     "token": ("token", "Issue, list and revoke tokens."),

@@ -11,7 +11,7 @@ import uvloop
 from aiohttp import web
 
 from dsec_common import logs
-from dsec_gateway import bodies, callers, errors
+from dsec_gateway import bodies, callers, errors, monitoring
 from dsec_gateway.settings import SETTINGS, Settings
 
 PARTS = ("run_code", "e2b", "dashboard")
@@ -19,7 +19,9 @@ PARTS = ("run_code", "e2b", "dashboard")
 
 
 def application(settings: Settings) -> web.Application:
-    app = web.Application(middlewares=[errors.answer, callers.release], client_max_size=bodies.MAX_JSON)
+    app = web.Application(
+        middlewares=[monitoring.watch, errors.answer, callers.release], client_max_size=bodies.MAX_JSON
+    )
     app[SETTINGS] = settings
     app[callers.CALLERS] = callers.Callers(settings.bus)
     for part in PARTS:
