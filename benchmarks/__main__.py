@@ -36,7 +36,7 @@ def _measure(bench: Bench, names: tuple[str, ...], figures: list[report.Figure])
 @click.argument("names", nargs=-1, type=click.Choice(MEASURES))
 @click.option("--quick", is_flag=True, help="Few samples, and at most 100 sandboxes at once.")
 @click.option("--system", "-s", "systems", multiple=True, type=click.Choice(SYSTEMS), help="Only this system.")
-@click.option("--count", type=click.IntRange(min=1), help="dsec's cycles in `cycles`, and sandboxes in `memory`.")
+@click.option("--count", type=click.IntRange(min=1), help="dsec's cycles in `cycles`, or its sandboxes at once.")
 @click.option("--work", type=click.Path(file_okay=False, path_type=Path), help="Keep images and logs here.")
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write JSON here.")
 def main(

@@ -60,7 +60,9 @@ def test_health_and_logs_show_a_silent_bus(new_cluster):
     finally:
         cluster.kill("nats", sig=signal.SIGCONT)
     eventually(lambda: health(cluster, "placement").ok)
-    lines = [json.loads(line) for line in (cluster.home / "logs/placement.log").read_text().splitlines()]
+    log = cluster.home / "logs/placement.log"
+    eventually(lambda: "connected again" in log.read_text())
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
     assert all(line["service"] == "placement" and line["time"].endswith("Z") for line in lines)
     assert lines[0]["message"] == "ready" and "warning" in {line["level"] for line in lines}
 

@@ -63,6 +63,7 @@ def giving_up(client: Callable[[], Client]) -> Callable[[], Awaitable[None]]:
     """A callback for a reconnection: no request then waits for an answer that went to the old connection."""
 
     async def give_up() -> None:
+        log.warning("bus: connected again")
         for inbox in _inboxes.get(client(), {}).values():
             inbox.give_up_all()
 

@@ -29,7 +29,10 @@ from dsec_schemas.sandboxes import Ending
 from dsec_schemas.state import Batch, Sandbox
 
 TURN, ROUND = 32, 256
-"""The most sandboxes from one line, and the most groups from all, in one request to placement."""
+"""The sandboxes in a line's first turn, and the groups from all lines that fill a request to placement."""
+
+LONGEST_TURN, FULL_ROUND = 2048, 1024
+"""Turns grow while there is room, so an order names several even on many nodes. So many sandboxes fill a request."""
 
 EVENT_SIZE = 2000
 RETRY_PAUSE = 0.05
@@ -50,6 +53,7 @@ class Waiting:
 class Line:
     sandboxes: deque[Sandbox] = field(default_factory=deque)
     reason: str = "its turn"
+    turn: int = TURN
     at_quota: bool = False
     stuck: bool = False
     """Its last turn found no node, so it keeps no quota from the lines behind it."""
@@ -179,9 +183,9 @@ class Scheduler:
     async def _round(self) -> tuple[int, bool]:
         """Give the first lines a turn. Returns how many, and whether any sandbox left them."""
         groups: list[tuple[Line, list[Sandbox]]] = []
-        asked, present, planned = 0, self._budget(), self._budget()
+        asked, taken, present, planned = 0, 0, self._budget(), self._budget()
         for key, line in list(itertools.islice(self._lines.items(), ROUND)):
-            if len(groups) >= ROUND:
+            if len(groups) >= ROUND or taken >= FULL_ROUND:
                 break
             asked += 1
             while line.sandboxes and line.sandboxes[0].phase != "queued":
@@ -192,7 +196,9 @@ class Scheduler:
             head = self._head(line, present, planned)
             if not head and len(self._lines) > ROUND:
                 self._lines[key] = self._lines.pop(key)
-            groups += [(line, list(group)) for _, group in itertools.groupby(head, lambda s: (s.batch, s.attempt))]
+            alike = itertools.groupby(head, lambda sandbox: (sandbox.batch, sandbox.attempt))
+            groups += [(line, list(group)) for _, group in itertools.islice(alike, ROUND)]
+            taken += len(head)
         if not groups:
             return asked, False
         roots = [self.root(group[0].batch) for _, group in groups]
@@ -207,6 +213,7 @@ class Scheduler:
         for (line, group), root, answer in zip(groups, roots, answers, strict=True):
             assert root
             line.reason, line.stuck = answer.waiting_for or "its turn", not answer.shares
+            line.turn = TURN if answer.waiting_for else min(line.turn + len(group), LONGEST_TURN)
             if answer.shares or answer.never:
                 self._assign(group, root, answer, budget)
                 served.append(_line_key(group[0].batch))
@@ -228,7 +235,7 @@ class Scheduler:
                 refused = {sandbox.id: sandbox for sandbox in line.sandboxes if sandbox.phase == "queued"}
                 self.close(refused.values(), "failed", QuotaExceeded(f"there is no room in {room.bound}"))
             return []
-        first = itertools.islice(line.sandboxes, int(min(TURN, room.fits)))
+        first = itertools.islice(line.sandboxes, int(min(line.turn, room.fits)))
         head = {sandbox.id: sandbox for sandbox in first if sandbox.phase == "queued"}
         if not line.stuck:
             planned.take(batch.project, batch.spec, len(head))

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Ask, Heartbeat, Placed, Share, Ticket
@@ -19,6 +19,7 @@ WARM_BONUS = 4
 """A node that has the layers wins against one that holds up to this many sandboxes fewer."""
 
 LAYERS_REMEMBERED = 4096
+_LIMITS = tuple(Limits.model_fields.items())
 
 
 @dataclass
@@ -56,7 +57,7 @@ def unfit(node: Heartbeat, ask: Ask, reserved: Mapping[str, str]) -> str | None:
         return f"it has no {ask.backend} backend"
     if missing := ask.node_labels.items() - node.labels.items():
         return "it lacks the label {}={}".format(*min(missing))
-    for name, limit in Limits.model_fields.items():  # a default is nobody's need, so a small node takes it
+    for name, limit in _LIMITS:  # a default is nobody's need, so a small node takes it
         if (wanted := getattr(ask.limits, name)) > (most := getattr(node.largest, name)) and wanted != limit.default:
             return f"{name}={wanted:,} is more than its {most:,}"
     return None
@@ -79,10 +80,13 @@ class Fleet:
         self._placer, self._chance, self._forget_after = placer, chance, forget_after
         self._serial = 0
         self.nodes: dict[str, Node] = {}
+        self._verdicts: dict[Hashable, dict[str, bool]] = {}
+        """For each kind of ask since the last heartbeat, whether each node could serve it."""
 
     def hear(self, beat: Heartbeat, now: float) -> None:
         node = self.nodes.setdefault(beat.node, Node(beat, now))
         node.beat, node.heard = beat, now
+        self._verdicts.clear()
         seen = beat.seen.get(self._placer, 0)
         while node.pending and (node.pending[0][0] <= seen or node.pending[0][1] < now - IN_FLIGHT_FOR):
             node.in_flight -= node.pending.popleft()[2]
@@ -94,7 +98,11 @@ class Fleet:
             known = [node for node in known if "simulated" not in node.beat.backends]
         if not known:
             return Placed(waiting_for="a node to join the cluster")
-        if not (able := [node for node in known if not unfit(node.beat, ask, reserved)]):
+        kind = ask.model_dump_json(exclude={"count", "layers", "avoid"}), *reserved.items()
+        if not (fits := self._verdicts.get(kind)):
+            fits = {name: not unfit(node.beat, ask, reserved) for name, node in self.nodes.items()}
+            self._verdicts[kind] = fits
+        if not (able := [node for node in known if fits[node.beat.node]]):
             reasons = [f"node {node.beat.node}: {unfit(node.beat, ask, reserved)}" for node in known[:3]]
             return Placed(never=f"no node could ever serve this request ({'; '.join(reasons)})")
         healthy = [node for node in able if now - node.heard < HEALTHY_FOR]
