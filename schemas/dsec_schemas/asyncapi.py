@@ -10,6 +10,8 @@ from dsec_schemas import (
     events,
     images,
     operations as ops,
+    overview,
+    preview,
     project_requests as projects,
     rollouts,
     sandboxes,
@@ -30,6 +32,8 @@ LIFECYCLE: Verbs = {
     "stop": (sandboxes.Stop, Empty),
     "layers": (Empty, images.Mount),
     "top": (usage.Survey, usage.Top),
+    "overview": (overview.AskOverview, overview.Overview),
+    "members": (overview.AskMembers, overview.Members),
     "trajectory": (trajectories.ReadSteps, trajectories.StepPage),
     "blob": (trajectories.ReadSteps, Empty),
     "events": (events.ReadEvents, events.EventPage),
@@ -44,6 +48,7 @@ SANDBOX: Verbs = {
     "resume": (ops.Request, Empty),
     "stop": (ops.Request, Empty),
     "usage": (Empty, usage.Usage),
+    "peek": (Empty, preview.Preview),
     "processes": (ops.Request, ops.Processes),
     "lifetime": (ops.SetLifetime, ops.Life),
     "claim": (ops.Takeover, trajectories.Claim),
@@ -79,7 +84,11 @@ ROLLOUTS: Verbs = {
     "answer": (rollouts.Answer, rollouts.Held),
     "acknowledge": (rollouts.Acknowledge, Empty),
 }
-_PROJECT_REPLIES = {"list": projects.ProjectPage, "tokens": projects.TokenPage, "issue": projects.NewToken}
+_PROJECT_REPLIES: dict[str, type[Model]] = {
+    "list": projects.ProjectPage,
+    "tokens": projects.TokenPage,
+    "issue": projects.NewToken,
+}
 PROJECTS: Verbs = {verb: (request, _PROJECT_REPLIES.get(verb, Empty)) for verb, request in projects.VERBS.items()}
 
 SCOPE = "{scope}"
