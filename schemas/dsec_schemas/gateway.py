@@ -20,6 +20,7 @@ def variables(url: str, token: str) -> dict[str, str]:
     """What points HTTP clients at the gateway."""
     return {
         "DSEC_HTTP_URL": url,
+        "DSEC_DASHBOARD_URL": f"{url}/dashboard/#token={token}",
         "DSEC_RUN_CODE_URL": f"{url}/t/{api_key(token)}/run_code",
         "E2B_API_URL": url,
         "E2B_SANDBOX_URL": url,

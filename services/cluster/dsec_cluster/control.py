@@ -118,6 +118,8 @@ def up(home: Path, options: Options, detach: bool, credential: str | None) -> No
             return
         supervisor = _start(home, options, credential)
     print(f"{what} is ready. {'`dsec down`' if detach else 'Ctrl-C'} stops it.", flush=True)
+    if (state := State.load(home)) and state.http_url:
+        print(f"The dashboard is at {state.http_url}/dashboard/, and `dsec env` prints a token for it.", flush=True)
     _tell_systemd()
     if not detach and supervisor.wait():
         down(home)
