@@ -29,6 +29,8 @@ class Heartbeat(Message):
     """How many more it would take now."""
     nearest_limit: str
     """What sets `room`."""
+    grader_room: int = 0
+    """How many graders it would take even with no `room`. Else agents that fill it would wait for each other to end."""
     usage: Usage = Usage()
     seen: dict[str, int] = {}
     """For each placer, the last ticket that these counts include."""
@@ -42,6 +44,7 @@ class Ask(Model):
     layers: list[str] = []
     node: str | None = None
     """The only one that will do."""
+    grader: bool = False
     avoid: list[str] = []
     """Nodes that have just refused."""
     projects: list[str] = []

@@ -66,7 +66,7 @@ class Budget:
 
     def room(self, scope: str, spec: Spec) -> Room:
         """One grader may pass a full quota. Else agents that fill it would each wait for another to end."""
-        room, spare = UNBOUNDED, bool(spec.origin and spec.origin.grader)
+        room, spare = UNBOUNDED, spec.is_grader
         for name, quota, used in self._bounds(scope):
             for limit, held, each, scale, unit in (
                 (quota.sandboxes, used.sandboxes, 1, 1, "sandboxes"),

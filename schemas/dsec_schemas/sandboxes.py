@@ -82,6 +82,10 @@ class Spec(Limits):
     job: Name | None = None
     key: Annotated[str, Field(min_length=1, max_length=512)] | None = None
 
+    @property
+    def is_grader(self) -> bool:
+        return bool(self.origin and self.origin.grader)
+
     def limits(self) -> Limits:
         return Limits(cpu=self.cpu, memory=self.memory, disk=self.disk, pids=self.pids)
 

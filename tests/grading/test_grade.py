@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import dsec
@@ -105,6 +107,8 @@ def test_protected_paths_hold_against_root(client):
                 *("rm /bin/bash", "rm /bin", "mv -T /usr/bin /usr/nib"),
             ]:
                 assert not sb.run(attempt).ok, attempt
+            for call in ("mount(b't', b'/repo/tests', b'tmpfs', 0, None)", "umount2(b'/repo/tests', 2)"):
+                assert sb.run(["python", "-c", f"import ctypes; print(ctypes.CDLL(None).{call})"]).stdout == "-1\n"
             with pytest.raises(dsec.PermissionDenied):
                 sb.files.write("/repo/tests/test_stats.py", "")
             assert sb.run(["python", "-c", "import os; os.rename('/repo/stats.py', '/tmp/stats.py')"]).ok
@@ -183,3 +187,12 @@ def test_the_limits_on_disk_and_processes_are_violations(client):
         ("limit", "it reached its limit of 16 processes"),
         ("limit", "it filled its disk of 67,108,864 bytes"),
     ]
+
+
+def test_agents_that_fill_a_node_are_graded(start_cluster):
+    client = start_cluster(env={"DSEC_MAX_SANDBOXES": 4}).client()
+    agents = client.create_many(4)
+    with ThreadPoolExecutor() as pool:
+        assert all(pool.map(lambda sb: sb.grade("true").passed, agents))
+    with pytest.raises(dsec.InfrastructureError, match="at most 4"):
+        client.create(timeout=0.5)

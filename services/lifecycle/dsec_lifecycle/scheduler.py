@@ -320,6 +320,7 @@ class Scheduler:
             node_labels=spec.node_labels,
             layers=[digest[:16] for digest in root.layers[-8:]],
             node=parent.node if (parent := self._parent(group[0].batch)) else None,
+            grader=spec.is_grader,
             avoid=[*{sandbox.node for sandbox in group if sandbox.node}, *spec.avoid_nodes],
             projects=self._table.lineage(group[0].batch.project) if self._table.reserved else [],
         )

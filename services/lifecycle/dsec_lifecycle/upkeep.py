@@ -63,7 +63,7 @@ class Upkeep:
         if dead := {keeper for keeper in known if keeper < beat.at and keeper not in beat.keepers}:
             known -= dead
             self._lose(beat.node, "its keeper process ended", lambda sandbox: sandbox.keeper in dead)
-        if beat.room:
+        if beat.room or beat.grader_room:
             self._scheduler.wake.set()
 
     def _lose(self, node: str, cause: str, affected: Callable[[Sandbox], bool]) -> None:

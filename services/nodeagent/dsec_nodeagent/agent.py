@@ -55,6 +55,7 @@ class Agent:
         self._growing = asyncio.Lock()
         self._holders: dict[str, Keeper] = {}
         self._starting: dict[str, asyncio.Task[None]] = {}
+        self._graders: set[str] = set()
         self._seen: dict[str, int] = {}
         self._changes, self._changed = Changes(), False
 
@@ -132,6 +133,8 @@ class Agent:
         self._seen[order.ticket.placer] = max(order.ticket.serial, self._seen.get(order.ticket.placer, 0))
         self._announce()
         room, reason = self._room(order.spec.backend)
+        if order.spec.is_grader:
+            room = max(room, self._grader_room())
         accepted, refused = order.ids[:room], order.ids[room:]
         if again:  # what we do not hold may have been refused already, and may run elsewhere by now
             accepted = [key for key in order.ids if key in self._holders]
@@ -141,6 +144,8 @@ class Agent:
         for sandbox_id in accepted:
             self._capacity.admit(sandbox_id, order.spec.backend)
         self._starting.update(dict.fromkeys(accepted, task))
+        if order.spec.is_grader:
+            self._graders.update(accepted)
         try:
             if refused:
                 await self._refuse(order, refused, reason)
@@ -214,6 +219,10 @@ class Agent:
     def _room(self, backend: Backend = "container") -> tuple[int, str]:
         return self._capacity.room(self._count(), len(self._starting), backend)
 
+    def _grader_room(self) -> int:
+        self._graders = {key for key in self._graders if key in self._holders or key in self._starting}
+        return max(0, self._capacity.cpus - len(self._graders))
+
     def _count(self) -> int:
         return len(self._holders) + sum(key not in self._holders for key in self._starting)
 
@@ -238,6 +247,7 @@ class Agent:
             sandboxes=self._count(),
             room=room,
             nearest_limit=reason,
+            grader_room=self._grader_room(),
             usage=self._capacity.usage,
             seen=self._seen,
         )

@@ -31,9 +31,8 @@ class Node:
     in_flight: int = 0
     layers: dict[str, None] = field(default_factory=dict)
 
-    @property
-    def room(self) -> int:
-        return self.beat.room - self.in_flight
+    def room(self, ask: Ask) -> int:
+        return max(self.beat.room, self.beat.grader_room * ask.grader) - self.in_flight
 
     def load(self, layers: list[str]) -> float:
         warm = sum(layer in self.layers for layer in layers) / len(layers) if layers else 0
@@ -106,7 +105,7 @@ class Fleet:
             reasons = [f"node {node.beat.node}: {unfit(node.beat, ask, reserved)}" for node in known[:3]]
             return Placed(never=f"no node could ever serve this request ({'; '.join(reasons)})")
         healthy = [node for node in able if now - node.heard < HEALTHY_FOR]
-        open_nodes = [node for node in healthy if node.room > 0]
+        open_nodes = [node for node in healthy if node.room(ask) > 0]
         open_nodes = [node for node in open_nodes if node.beat.node not in ask.avoid] or open_nodes
         shared: list[Node] = []
         if reserved:
@@ -123,7 +122,7 @@ class Fleet:
             best = min(sample, key=lambda node: node.load(ask.layers))
             best.in_flight += 1
             counts[best.beat.node] += 1
-            if best.room <= 0:
+            if best.room(ask) <= 0:
                 open_nodes = [node for node in open_nodes if node is not best]
         placed = Placed(shares=[self._share(self.nodes[key], count, ask, now, among) for key, count in counts.items()])
         if counts.total() < ask.count:
