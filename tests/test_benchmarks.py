@@ -26,7 +26,7 @@ def test_percentiles_are_by_nearest_rank():
 
 def test_the_guard_ends_all_the_work(monkeypatch, tmp_path):
     guard.Guard(tmp_path).check()
-    monkeypatch.setattr(guard, "CEILING", 0)
+    monkeypatch.setattr("dsec.loadgen.guard.CEILING", 0)
     watching, done = guard.Guard(tmp_path), []
     with pytest.raises(guard.Overload, match="memory"):
         timing.repeat(lambda: done.append(watching.check()), 1000, 8)

@@ -148,6 +148,9 @@ class Rebuilt:
         self.state.apply(event := event_of(record), record["sequence"])
         self.last = record
         self.events += 1
-        if isinstance(event, events.About) and event.batch not in self.state.batches:
-            self.orphans.update(event.ids)
+        if isinstance(event, events.About):
+            if not (batch := self.state.batches.get(event.batch)):
+                self.orphans.update(event.ids)
+            elif batch.project != event.project:
+                raise InvalidRequest(f"event {record['sequence']} names another project than its sandboxes' admission")
         return event

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import statistics
+import subprocess
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -10,6 +11,7 @@ from hypothesis import given, settings, strategies as st
 import dsec
 from dsec import loadgen
 from dsec.loadgen import Arrival, guard
+from tests.waiting import eventually
 
 TRACE = "at,count,life,job\n10,2,0.5,a\n10.5,1,,b\n"
 ARRIVALS = [Arrival(0, 2, 0.5, job="a"), Arrival(0.5, 1, job="b")]
@@ -61,16 +63,23 @@ def test_a_trace_as_people_save_it(tmp_path, text):
         (b"1,2\n", "a header must come first"),
         (b"at,cuont\n1,2\n", "line 2: it has a column 'cuont'"),
         (b"at;life\n1;0,5\n", "line 2: life"),
+        (b"at\n#N/A\n1\n", "line 2: at"),
         (b"at\nnan\n", "line 2: at"),
         (b"at\n0\n1700000000000\n", "is `at` in seconds"),
         (b"[" * 100_000, "one JSON object"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_trace(tmp_path, content, message):
     (path := tmp_path / "trace").write_bytes(content)
     with pytest.raises(dsec.InvalidRequest, match=message):
         loadgen.trace(path)
+
+
+def test_a_dry_run_prints_a_trace(cluster, tmp_path):
+    (path := tmp_path / "trace").write_text(TRACE)
+    path.write_text(cluster.cli("loadgen", "trace", path, "--dry-run", check=True).stdout)
+    assert loadgen.trace(path).arrivals == ARRIVALS
 
 
 def test_the_ramp_holds_a_burst_until_a_step_runs():
@@ -120,3 +129,14 @@ def test_the_guard_ends_a_load_and_leaves_nothing(cluster, client, monkeypatch):
     report = asyncio.run(offer())
     assert report.stopped_early.startswith("memory") and report.started < 40 and not report.ok
     assert client.list(job="guarded") == []
+
+
+def test_an_interrupted_load_leaves_nothing(cluster, client):
+    command = cluster.command("loadgen", "steady", "-r", 4, "-d", 10, "--job", "interrupted")
+    with subprocess.Popen(command, env=cluster.env) as process:
+        try:
+            eventually(lambda: len(client.list(job="interrupted")) >= 3)
+        finally:
+            process.terminate()
+    assert process.returncode == 143
+    eventually(lambda: not client.list(job="interrupted"))

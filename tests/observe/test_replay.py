@@ -104,6 +104,13 @@ def test_a_damaged_export(past, tmp_path, change, message):
         list(dsec.history.read_file(path, dsec.history.Selection()))
 
 
+def test_an_event_of_another_project_is_not_passed_over(cluster, past, tmp_path):
+    records = [json.loads(line) for line in past.export.read_text().splitlines()]
+    records[-1]["project"] = "Default"
+    (path := tmp_path / "edited.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert "names another project" in cluster.cli("replay", path).stderr
+
+
 def test_mistakes(cluster, client):
     assert "is not a time" in cluster.cli("events", "--since", "yesterday-ish").stderr
     assert "no admission" in cluster.cli("replay", "00ab-0").stderr

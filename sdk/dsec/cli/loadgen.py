@@ -1,5 +1,6 @@
 """`dsec loadgen`."""
 
+import codecs
 import contextlib
 import csv
 import itertools
@@ -74,7 +75,8 @@ def _run(
 ) -> None:
     if dry_run:
         rows = ([round(one.at, 6), one.size, one.life, one.image, one.job] for one in load.arrivals)
-        csv.writer(sys.stdout, lineterminator="\n").writerows(itertools.chain([list(traces.Row.model_fields)], rows))
+        table = csv.writer(codecs.getwriter("utf-8")(sys.stdout.buffer), lineterminator="\n")
+        table.writerows(itertools.chain([list(traces.Row.model_fields)], rows))
         return
     node = {name: value for name in ("capacity", "start_time") if (value := options.pop(name)) is not None}
     if simulate is None and node:

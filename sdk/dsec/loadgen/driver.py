@@ -57,8 +57,10 @@ class Run:
             await asyncio.wait([self._failure], timeout=TICK)
             if progress:
                 progress(len(self.tally.started) + self.tally.failed["create"])
+            for usage in guard.host_usage():
+                usage.check()
             if self._ramp:
-                self._guard_host()
+                self._guard_failures()
                 if self.now() > guarded + 10 * TICK:
                     guarded = self.now()
                     self._spawn(self._guard_nodes())
@@ -71,9 +73,7 @@ class Run:
         ran = len(tally.command) + tally.failed["command"] if self._command else len(tally.started)
         return ran + tally.failed["create"] == self._total
 
-    def _guard_host(self) -> None:
-        for usage in guard.host_usage():
-            usage.check()
+    def _guard_failures(self) -> None:
         if (failed := self.tally.failed.total()) >= max(MANY_FAILURES, len(self.tally.started) / 10):
             raise guard.Overload(f"{failed:,} failures")
 

@@ -53,7 +53,7 @@ def _csv_cells(path: Path, lines: Lines) -> Cells:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True))
         except csv.Error as error:
             raise InvalidRequest(f"{path}, line {number}: {error}") from None
-        if line.startswith(("#", "sep=")) or not "".join(cells).strip():
+        if line.startswith(("# ",) if header else ("#", "sep=")) or not "".join(cells).strip():  # "#N/A" is a value
             continue
         if header:
             yield number, list(itertools.zip_longest(header, cells, fillvalue=""))
