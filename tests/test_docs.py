@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md", "docs/dashboard.md"])
 def test_examples(page, cluster, client, monkeypatch):
     monkeypatch.setenv("DSEC_URL", cluster.url)
     monkeypatch.setenv("DSEC_TOKEN", cluster.token)

@@ -94,6 +94,8 @@ def test_memory_and_cache_reads_are_charted(viewer, tmp_path):
         ("overview?jbo=a", "jbo"),
         ("sandboxes?order=up", "order"),
         ("sandboxes?after=x", "after"),
+        ("sandboxes?at=nan", "finite"),
+        ("sandboxes?after=inf&after=x", "finite"),
         ("sandboxes?search=" + "x" * 600, "search"),
         ("sandboxes/a.%3E", "id"),
         ("sandboxes/a/steps?after=-1", "after"),

@@ -78,6 +78,32 @@ def test_what_a_sandbox_printed_is_text(page, viewer):
     assert (page.locator("main img, main script").count(), dialogs) == (0, [])
 
 
+def test_every_kind_of_step_opens(page, viewer):
+    with viewer.client.create() as sb:
+        sb.shell().run("echo in-shell")
+        sb.spawn(["echo", "spawned"]).wait()
+        sb.files.write("/f", b"written")
+        sb.files.read("/bin/ls")
+        assert not sb.files.exists("/absent")
+        sb.set_network([])
+        sb.baseline()
+        sb.diff()
+        sb.record("turn", lambda: {"say": "recorded"})
+        sb.fork(1, drop_processes=True)[0].stop()
+        sb.run("seq 999")
+        sb.grade("echo in-place", mode="in_place")
+        count = len(sb.trajectory())
+    page.goto(f"{viewer.url}#/sandboxes/{sb.id}")
+    expect(steps := page.locator(".step > button")).to_have_count(count)
+    for step in steps.all():
+        step.click()
+    page.locator(".step", has_text="seq 999").get_by_role("button", name="Show more").click()
+    for text in ("in-shell", "spawned", "written", "recorded", "\n500\n", "[binary"):
+        expect(page.locator(".step pre", has_text=text).first).to_be_visible()
+    expect(card(page, "Reward")).to_contain_text("in the agent's own sandbox")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
 def test_pause_resume_and_stop(page, viewer):
     first, second = viewer.client.create_many(2, job="steered")
     page.on("dialog", lambda dialog: dialog.accept())

@@ -65,7 +65,8 @@ export function reward(id, steps) {
   const grades = steps.filter((step) => step.kind === "grade");
   if (!grades.length) return null;
   const step = grades.at(-1);
-  const aside = [grades.length > 1 && `the last of ${grades.length} grades`, h("a", { href: query("#/sandboxes", { search: id, tags: "grader" }) }, "Its graders")];
+  const graders = steps.some(({ kind }) => kind === "sieve") && h("a", { href: query("#/sandboxes", { search: id, tags: "grader" }) }, "Its graders");
+  const aside = [grades.length > 1 && `the last of ${grades.length} grades`, graders];
   return card("Reward", aside, loaded(whole(step), ({ grade, error }) => (grade ? verdict(grade) : quiet(`Step ${step.index} holds no grade. `, error))));
 }
 
@@ -90,7 +91,7 @@ function body(step) {
   const rest = step.partial && h("button", { onclick: opens(step.path) }, "Show more");
   const parts = [
     (step.command?.includes("\n") || step.command?.length > 80) && output("command", step.command),
-    output("input", step.input),
+    output(step.kind === "record" ? "value" : "input", step.input),
     output("stdout", step.stdout),
     output("stderr", step.stderr),
     step.error && h("p.error", null, step.error),
@@ -119,7 +120,7 @@ function stepRow(step, from, span) {
       h("span.track", null, h("i", { class: step.kind === "run" ? "blue" : "violet", style: place })),
       h("small", null, duration(took)),
     ),
-    open && h(".body", null, local.get(step.path) ? loaded(whole(step), body) : body(step)),
+    open && h(".body", null, local.get(step.path) || !("stdout" in step) ? loaded(whole(step), body) : body(step)),
   );
 }
 
