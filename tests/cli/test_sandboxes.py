@@ -61,7 +61,7 @@ def test_cp_copies_as_cp_does(cluster, sandbox, tmp_path):
 
 
 def test_events_tell_a_sandboxs_story_and_follow_it(cluster, start, sandbox):
-    follower = start("events", "--follow", "--json", "--sandbox", sandbox.id)
+    follower = start("events", "--follow", "--json", "--sandbox", sandbox.id, "--type=admitted,assigned,started,ended")
     assert [json.loads(follower.stdout.readline())["type"] for _ in range(3)] == ["admitted", "assigned", "started"]
     sandbox.stop()
     while (event := json.loads(follower.stdout.readline()))["type"] != "ended":

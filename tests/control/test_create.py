@@ -100,7 +100,7 @@ def test_errors_can_be_returned(client):
 def test_events(client):
     with client.create(env={"TOKEN": "hunter2"}) as sb:
         pass
-    events = list(client.events(sandbox=sb.id))
+    events = [event for event in client.events(sandbox=sb.id) if event["type"] != "waiting"]
     assert [event["type"] for event in events] == ["admitted", "assigned", "started", "ended"]
     assert "hunter2" not in str(events)
     following = client.events(after=events[-1]["sequence"], follow=True)

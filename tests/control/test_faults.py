@@ -94,5 +94,6 @@ def test_a_refusal_leads_to_another_node(start_cluster):
         finally:
             cluster.kill("placement")
         sb = creating.result()
-    story = [(event["type"], event["node"] == full) for event in client.events(sandbox=sb.id)][1:]
+    steps = [event for event in client.events(sandbox=sb.id) if event["type"] not in ("admitted", "waiting")]
+    story = [(event["type"], event["node"] == full) for event in steps]
     assert story == [("assigned", True), ("refused", True), ("assigned", False), ("started", False)]
