@@ -1,6 +1,9 @@
 """Template builds through E2B's SDK, and the Dockerfile that they become."""
 
+import asyncio
 import socket
+import time
+from types import SimpleNamespace
 
 import e2b
 import pytest
@@ -10,8 +13,10 @@ from hypothesis import given, settings, strategies as st
 import dsec
 from dsec.building import words
 from dsec.building.dockerfile import parse
+from dsec_gateway.e2b import progress, startup
 from dsec_gateway.e2b.recipes import Recipe, Step, dockerfile
 from dsec_schemas.fields import new_id
+from tests.waiting import eventually
 
 
 def test_a_template_is_built_and_started(create, tmp_path):
@@ -85,3 +90,39 @@ def test_a_callers_text_stays_an_argument(tmp_path_factory, kind, first, second)
         assert set(instruction.flags) == {"from", "chown"} and words.expand(instruction.words[-1], {}) == second
     elif kind != "USER" and "$" not in first:
         assert words.expand(instruction.words[-1], {}) == first
+
+
+def test_a_build_s_status_outlives_the_gateway(client, cluster, http):
+    name = f"kept-{new_id()}"
+    build = http.post("/v3/templates", json={"name": name, "memoryMB": 256}).json()["buildID"]
+    path = f"/templates/{name}/builds/{build}"
+
+    def status():
+        return http.get(f"{path}/status").json()
+
+    cluster.kill("gateway")
+    assert status()["status"] == "waiting"
+    assert [http.post(f"/v2{path}", json={"fromTemplate": "base"}).status_code for _ in range(2)] == [202, 400]
+    eventually(lambda: status()["status"] == "ready")
+    cluster.kill("gateway")
+    assert status()["status"] == "ready"
+    assert client.images.get(name).config.env[startup.MEMORY] == "256"
+
+
+def test_builds_that_were_left_fail_and_are_swept(client, cluster, monkeypatch):
+    project = client.projects.create(f"builds-{new_id()}")
+    token, now = client.tokens.create("build", project=project.name).token, time.time()
+
+    async def main():
+        async with dsec.AsyncClient(cluster.url, token) as own:
+            for status in ("waiting", "building", "ready"):
+                await progress.save(own, status, progress.Record(names=["a"], size=startup.Size(), status=status))
+            assert await progress.sweep(own) == 2
+            monkeypatch.setattr(progress, "time", SimpleNamespace(time=lambda: now + 200))
+            assert await progress.sweep(own) == 1
+            assert "gateway has stopped" in (await progress.load(own, "building")).failure
+            monkeypatch.setattr(progress, "time", SimpleNamespace(time=lambda: now + 4000))
+            assert await progress.sweep(own) == 0
+            assert not [image for image in await own.images.list() if image.name.startswith(progress.RECORDS)]
+
+    asyncio.run(main())

@@ -1,6 +1,7 @@
-"""Template builds. A build's progress is all that a gateway holds; the cluster keeps its steps and its result."""
+"""Template builds. The gateway that starts one runs it and holds its log; the cluster holds the rest."""
 
 import asyncio
+import contextlib
 import tempfile
 import time
 import uuid
@@ -12,9 +13,9 @@ from typing import Any
 from aiohttp import web
 from pydantic import Field
 
-from dsec import AsyncClient, InvalidRequest, NotFound, PermissionDenied, QuotaExceeded
+from dsec import AsyncClient, Error, InvalidRequest, PermissionDenied, QuotaExceeded
 from dsec_gateway import bodies, callers
-from dsec_gateway.e2b import recipes, startup, templates
+from dsec_gateway.e2b import progress, recipes, startup, templates
 from dsec_gateway.e2b.messages import Body, moment, query
 from dsec_gateway.e2b.rpc import Json
 from dsec_gateway.errors import Refusal, explain
@@ -25,9 +26,9 @@ from dsec_schemas.images import Conversion, ImageConfig
 from dsec_schemas.wire import CHUNK
 
 MAX_BUILDS = 64
-"""For each project, that have not ended. As many ended ones are remembered."""
+"""For each project, that have not ended."""
 MAX_LOG, MAX_UPLOAD = MIB, 10 * GIB
-START_WITHIN, PAGE = 3600.0, 100
+PAGE = 100
 
 routes = web.RouteTableDef()
 
@@ -44,23 +45,12 @@ class Progress(Body):
 
 @dataclass
 class Build:
-    order: Order
-    names: list[str]
-    asked: float = field(default_factory=time.monotonic)
+    client: AsyncClient
+    id: str
+    record: progress.Record
     task: asyncio.Task[None] | None = None
-    failure: str | None = None
     log: list[Json] = field(default_factory=list)
     logged: int = 0
-
-    @property
-    def status(self) -> str:
-        if not self.task:
-            return "waiting"
-        return "building" if not self.task.done() else "error" if self.failure else "ready"
-
-    @property
-    def over(self) -> bool:
-        return self.task.done() if self.task else time.monotonic() - self.asked > START_WITHIN
 
     def say(self, text: str) -> None:
         if self.logged < MAX_LOG and text.strip():
@@ -68,30 +58,40 @@ class Build:
             message = text.rstrip() + "\n(the rest of the log is left out)" * (self.logged >= MAX_LOG)
             self.log.append({"timestamp": moment(time.time()), "level": "info", "message": message})
 
-    async def run(self, client: AsyncClient, dockerfile: str, cache: bool, network: list[str]) -> None:
-        first, *others = self.names
+    async def _build(self, dockerfile: str, **options: Any) -> None:
+        images, (first, *others) = self.client.images, self.record.names
+        options |= self.record.size.limits()
         try:
-            options: dict[str, Any] = self.order.limits() | {"cache": cache, "network": network, "on_output": self.say}
             # With an empty context and no registry, a build reads nothing but the project's own images.
             with tempfile.TemporaryDirectory(prefix="dsec-template-") as directory:
                 (path := Path(directory, "Dockerfile")).write_text(dockerfile, encoding="utf-8")
                 (context := Path(directory, "context")).mkdir()
-                await client.images.build(context, first, dockerfile=path, pull=False, **options)
+                await images.build(context, first, dockerfile=path, pull=False, on_output=self.say, **options)
             for name in others:
-                await client.images.tag(first, name)
+                await images.tag(first, name)
+            self.record.status = "ready"
         except Exception as error:
-            self.failure = explain(error)[1]
+            self.record.status, self.record.failure = "error", explain(error)[1]
+
+    async def run(self, dockerfile: str, **options: Any) -> None:
+        work, ended = asyncio.create_task(self._build(dockerfile, **options)), False
+        while not ended:
+            ended = bool((await asyncio.wait([work], timeout=progress.BEAT))[0])
+            with contextlib.suppress(Error):  # a record that is not saved for long counts as failed
+                await progress.save(self.client, self.id, self.record)
+        await asyncio.sleep(progress.KEPT)
+        _builds.pop((self.client.project, self.id), None)
+        with contextlib.suppress(Error):
+            await progress.remove(self.client, self.id)
 
 
-_builds: dict[str, dict[str, Build]] = {}
-"""By project and id."""
+_builds: dict[tuple[str, str], Build] = {}
+"""By project and id, those that this gateway has started."""
 
 
-async def _named(request: web.Request) -> tuple[AsyncClient, Build]:
-    client = await callers.client_of(request)
-    if not (build := _builds.get(client.project, {}).get(request.match_info["build"])):
-        raise NotFound("this gateway does not know the build; build again, and finished steps come from the cache")
-    return client, build
+async def _named(request: web.Request) -> tuple[AsyncClient, str, progress.Record]:
+    client, build_id = await callers.client_of(request), request.match_info["build"]
+    return client, build_id, await progress.load(client, build_id)
 
 
 @routes.post("/v3/templates")
@@ -102,12 +102,10 @@ async def order(request: web.Request) -> web.Response:
     given = body.name or body.alias or ""
     template = templates.repository(name := templates.tag_of(given))
     names = [name] * (":" in given or not body.tags) + [templates.tag_of(f"{template}:{tag}") for tag in body.tags]
-    builds = _builds.setdefault(client.project, {})
-    for old in [key for key, build in builds.items() if build.over][:-MAX_BUILDS]:
-        del builds[old]
-    if sum(not build.over for build in builds.values()) >= MAX_BUILDS:
-        raise QuotaExceeded(f"a project has at most {MAX_BUILDS} template builds under way on one gateway")
-    builds[build_id := str(uuid.uuid4())] = Build(body, names)
+    if await progress.sweep(client) >= MAX_BUILDS:
+        raise QuotaExceeded(f"a project has at most {MAX_BUILDS} template builds under way")
+    size = startup.Size(cpu_count=body.cpu_count, memoryMB=body.memory_mb)
+    await progress.save(client, build_id := str(uuid.uuid4()), progress.Record(names=names, size=size))
     tags = [name.partition(":")[2] for name in names]
     answer = {"templateID": template, "buildID": build_id, "public": False, "tags": tags}
     return bodies.reply(answer | {"names": [template], "aliases": [template]}, 202)
@@ -141,22 +139,31 @@ async def upload(request: web.Request) -> web.Response:
 
 @routes.post("/v2/templates/{name}/builds/{build}")
 async def start(request: web.Request) -> web.Response:
-    (client, build), recipe = await _named(request), await bodies.parse(request, recipes.Recipe)
-    origin = await templates.config(client, recipe.origin)
-    variables = startup.variables(build.order, recipe.start_cmd, recipe.ready_cmd)
-    dockerfile = recipes.dockerfile(recipe, origin.user, variables)
-    if build.task:
-        raise InvalidRequest("the build has already started")
-    cache = not (recipe.force or any(step.force for step in recipe.steps))
-    build.task = asyncio.create_task(build.run(client, dockerfile, cache, request.config_dict[SETTINGS].network))
-    callers.hold(request, build.task)
+    (client, build_id, record), recipe = await _named(request), await bodies.parse(request, recipes.Recipe)
+    if record.status != "waiting":
+        raise InvalidRequest(record.failure or "the build has already started")
+    try:
+        origin = await templates.config(client, recipe.origin)
+        variables = startup.variables(record.size, recipe.start_cmd, recipe.ready_cmd)
+        dockerfile = recipes.dockerfile(recipe, origin.user, variables)
+    except (InvalidRequest, Refusal):
+        await progress.remove(client, build_id)  # or it would count as under way for an hour
+        raise
+    record.status = "building"
+    await progress.save(client, build_id, record)
+    build = _builds.setdefault((client.project, build_id), Build(client, build_id, record))
+    if not build.task:
+        cache = not (recipe.force or any(step.force for step in recipe.steps))
+        network = request.config_dict[SETTINGS].network
+        build.task = asyncio.create_task(build.run(dockerfile, cache=cache, network=network))
+        callers.hold(request, build.task)
     return web.Response(status=202)
 
 
 @routes.get("/templates/{name}/builds/{build}/status")
 async def status(request: web.Request) -> web.Response:
-    (_, build), offset = await _named(request), query(request, Progress).logs_offset
-    entries = build.log[offset : offset + PAGE]
-    answer = {"templateID": request.match_info["name"], "buildID": request.match_info["build"], "status": build.status}
+    (client, build_id, record), offset = await _named(request), query(request, Progress).logs_offset
+    entries = build.log[offset : offset + PAGE] if (build := _builds.get((client.project, build_id))) else []
+    answer = {"templateID": request.match_info["name"], "buildID": build_id, "status": record.status}
     logs = {"logEntries": entries, "logs": [entry["message"] for entry in entries]}
-    return bodies.reply(answer | logs | ({"reason": {"message": build.failure}} if build.failure else {}))
+    return bodies.reply(answer | logs | ({"reason": {"message": record.failure}} if record.failure else {}))
