@@ -1,11 +1,13 @@
 """Languages other than Python, in an image made of this host's own compilers."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import tarfile
 
+import httpx
 import pytest
 
 import dsec
@@ -59,6 +61,17 @@ def test_a_program_as_windows_saves_it_runs_on_each_input(client, image, languag
     results = client.call_cases(code, ["1 2\n", "3 4\n"], language=language, image=image)
     assert [(result.stdout, result.completed) for result in results] == [("3\n", True), ("7\n", True)], results
     assert (results[0].compiler is not None) == (language in ("c", "cpp"))
+
+
+@pytest.mark.parametrize("language", ["c", "cpp", "nodejs"])
+def test_a_program_runs_through_the_gateway(cluster, image, language):
+    url = json.loads(cluster.cli("env", "--json", check=True).stdout)["DSEC_RUN_CODE_URL"]
+    body = {"code": SUMS.get(language, SUMS["javascript"]), "language": language, "stdin": "1 2\n"}
+    answer = httpx.post(
+        url, params={"image": image}, json=body | {"compile_timeout": 60}, timeout=90, trust_env=False
+    ).json()
+    assert (answer["status"], answer["run_result"]["stdout"]) == ("Success", "3\n"), answer
+    assert (answer["compile_result"] or {}).get("return_code") == (None if language == "nodejs" else 0)
 
 
 def test_the_compiler_runs_once_and_has_a_result_of_its_own(client, image):

@@ -26,6 +26,18 @@ def test_large_output_comes_whole(sandbox):
     assert len(sandbox.commands.run("head -c 20000000 /dev/zero").stdout) == 20_000_000
 
 
+def test_a_reader_that_fell_behind_is_told_of_the_gap(sandbox):
+    size = 48 << 20
+    slow = sandbox.commands.run(f"read; head -c {size} /dev/zero; echo; read", background=True, stdin=True)
+    quick = sandbox.commands.connect(slow.pid)
+    sandbox.commands.send_stdin(slow.pid, "\n")
+    assert any((stdout or "").endswith("\n") for stdout, _, _ in quick)
+    sandbox.commands.send_stdin(slow.pid, "\n")
+    quick.disconnect()
+    result = slow.wait()
+    assert len(result.stdout) < size and "left out" in result.stderr
+
+
 def test_a_timeout_ends_the_command(sandbox):
     with pytest.raises(e2b.TimeoutException):
         sandbox.commands.run("sleep 100", timeout=0.5)

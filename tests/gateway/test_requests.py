@@ -1,13 +1,17 @@
 """Tokens, limits and bad requests."""
 
+import asyncio
 import gzip
+import socket
 import struct
+from types import SimpleNamespace
 
 import e2b
 import pytest
 from e2b import Sandbox
 from hypothesis import given, settings, strategies as st
 
+from dsec_gateway import bodies
 from dsec_gateway.e2b.messages import Page
 from dsec_gateway.e2b.rules import Network, rules
 from dsec_gateway.errors import Refusal
@@ -73,6 +77,58 @@ def test_malformed_and_oversized_requests(http, sandbox):
         assert answer.status_code == status
     assert answer.headers["Connection"] == "close"
     assert http.get("/v2/sandboxes?limit=0").status_code == 400
+    for edge in ("0001-01-01T00:00:00", "0001-01-01T00:00:00+10:00", "9999-12-31T23:59:59"):
+        assert http.get("/v2/sandboxes", params={"startedAfter": edge}).status_code == 200
+
+
+def test_no_token_reaches_the_log_or_an_error(cluster, http):
+    key = http.headers["X-API-Key"]
+    assert http.get(f"/t/{key}/run_code").json()["message"] == "dsec's gateway has no GET /t/TOKEN/run_code"
+    for head in (f"POST /t/{key}/run_code?image=a b HTTP/1.1", f"GET / HTTP/1.1\r\nX-API-Key: {key}\x01"):
+        with socket.create_connection((http.base_url.host, http.base_url.port), timeout=30) as peer:
+            peer.sendall(f"{head}\r\nHost: a\r\n\r\n".encode())
+            assert peer.recv(100).split()[1] == b"400"
+
+    def logged():
+        return "".join(path.read_text() for path in (cluster.home / "logs").glob("*gateway*"))
+
+    eventually(lambda: logged().count("not valid HTTP") >= 2)
+    assert key[:40] not in logged()
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.integers(2, 12), st.booleans(), st.booleans()), max_size=12))
+def test_bodies_in_use_stay_within_their_allowance(callers):
+    """The requests are stand-ins. Some state no length, some are too long, and some callers leave."""
+    held = []
+
+    async def ask(allowance, size, stated):
+        pieces = asyncio.Queue()
+        for piece in (b"{}".ljust(size), b""):
+            pieces.put_nowait(piece)
+        content = SimpleNamespace(readany=pieces.get)
+        request = SimpleNamespace(headers={}, content_length=size if stated else None, content=content)
+        async with allowance.parse(request, bodies.Body, 10):
+            held.append(size)
+            try:
+                await asyncio.sleep(0)
+                return sum(held)
+            finally:
+                held.remove(size)
+
+    async def main():
+        allowance = bodies.Allowance(20)
+        tasks = [asyncio.create_task(ask(allowance, size, stated)) for size, stated, _ in callers]
+        await asyncio.sleep(0)
+        for task, (_, _, leaves) in zip(tasks, callers, strict=True):
+            if leaves:
+                task.cancel()
+        ends = await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 10)
+        for end, (size, _, leaves) in zip(ends, callers, strict=True):
+            assert leaves or (end.status == 413 if size > 10 else end <= 20)
+        assert max(await asyncio.gather(ask(allowance, 10, True), ask(allowance, 10, True))) == 20
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(

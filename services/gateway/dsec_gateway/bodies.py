@@ -1,7 +1,10 @@
 """JSON in and out."""
 
+import asyncio
 import base64
 import codecs
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, TypeVar
 
 import orjson
@@ -46,8 +49,43 @@ async def read(request: web.Request, limit: int = MAX_JSON) -> bytes:
     raise web.HTTPRequestEntityTooLarge(limit, size, text=f"this request's body has at most {limit:,} bytes")
 
 
+def _decode(model: type[B], data: bytes) -> B:
+    return wire.decode(model, data.removeprefix(codecs.BOM_UTF8))
+
+
 async def parse(request: web.Request, model: type[B], limit: int = MAX_JSON) -> B:
-    return wire.decode(model, (await read(request, limit)).removeprefix(codecs.BOM_UTF8))
+    return _decode(model, await read(request, limit))
+
+
+class Allowance:
+    """Bounds the bytes of the bodies in use. A request past it waits, and its body stays in the network."""
+
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+
+    def _give_back(self, size: int) -> None:
+        self._free += size
+        self._freed.set()
+
+    @contextlib.asynccontextmanager
+    async def parse(self, request: web.Request, model: type[B], limit: int) -> AsyncIterator[B]:
+        known = None if "Content-Encoding" in request.headers else request.content_length
+        share = limit if known is None else min(known, limit)
+        async with self._turn:
+            while self._free < share:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= share
+        try:
+            data = await read(request, limit)
+            self._give_back(share - len(data))
+            share = len(data)
+            body = _decode(model, data)
+            del data
+            yield body
+        finally:
+            self._give_back(share)
 
 
 def reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

@@ -1,6 +1,7 @@
 """Errors as HTTP: a status, and `{"code": status, "message": cause}`."""
 
 import logging
+import re
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -11,6 +12,7 @@ from dsec_gateway.bodies import reply
 
 log = logging.getLogger(__name__)
 
+_TOKEN_IN_PATH = re.compile(r"/t/[^/]+")
 _STATUS: dict[type[Exception], int] = {
     dsec.InvalidRequest: 400,
     dsec.PermissionDenied: 403,
@@ -45,6 +47,13 @@ def explain(error: Exception) -> tuple[int, str]:
     return 500, "the gateway failed; its log has the cause"
 
 
+def without_requests(record: logging.LogRecord) -> bool:
+    """A filter for aiohttp's log, which would quote a line that it cannot parse, with any token in it."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "a request is not valid HTTP: %s", (type(error).__name__,), None
+    return True
+
+
 @web.middleware
 async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
@@ -57,7 +66,7 @@ async def answer(request: web.Request, handler: Handler) -> web.StreamResponse:
             if request.transport:  # the answer has begun, and must not pass for a whole one
                 request.transport.abort()
         elif request.match_info.http_exception:
-            message = f"dsec's gateway has no {request.method} {request.path[:200]}"
+            message = f"dsec's gateway has no {request.method} {_TOKEN_IN_PATH.sub('/t/TOKEN', request.path)[:200]}"
         response = reply({"code": status, "message": message}, status)
     if request.content.exception():  # aiohttp will close the connection, so the caller must not use it again
         response.force_close()

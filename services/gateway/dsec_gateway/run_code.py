@@ -1,12 +1,13 @@
 """SandboxFusion's `/run_code`, as one function call."""
 
 import base64
+import weakref
 from typing import Any
 
 from aiohttp import web
 from pydantic import Field
 
-from dsec import CallResult, Result
+from dsec import AsyncClient, CallResult, Result
 from dsec_gateway import bodies
 from dsec_gateway.callers import client_of
 from dsec_gateway.errors import explain
@@ -14,11 +15,14 @@ from dsec_gateway.names import image_name
 from dsec_schemas.fields import MIB
 
 MAX_BODY = 64 * MIB
+MAX_HELD = 4 * MAX_BODY
+"""Of one project's bodies at once. Further requests wait unread."""
 TAG_DELAY = 1.0
 RETRY = 504
 """The only status after which verl tries again. Any other failure costs the sample its reward."""
 
 routes = web.RouteTableDef()
+_allowances = weakref.WeakValueDictionary[str, bodies.Allowance]()
 
 
 class RunCode(bodies.Body):
@@ -60,11 +64,17 @@ def _answer(result: CallResult) -> dict[str, Any]:
 async def _call(request: web.Request) -> CallResult:
     client = await client_of(request)
     client.tag_delay = TAG_DELAY
-    body = await bodies.parse(request, RunCode, MAX_BODY)
+    async with _allowances.setdefault(client.project, bodies.Allowance(MAX_HELD)).parse(
+        request, RunCode, MAX_BODY
+    ) as body:
+        return await _run(client, body, image_name(request.query.get("image", "python")))
+
+
+async def _run(client: AsyncClient, body: RunCode, image: str) -> CallResult:
     limits: dict[str, Any] = {"memory": megabytes * MIB} if (megabytes := body.memory_limit_mb or 0) > 0 else {}
     return await client.call(
         body.code,
-        image=image_name(request.query.get("image", "python")),
+        image=image,
         language=body.language,
         stdin=body.stdin,
         timeout=body.run_timeout,

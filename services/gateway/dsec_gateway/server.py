@@ -2,20 +2,16 @@
 
 import asyncio
 import gc
-import importlib
-import importlib.util
 import socket
 import ssl
 
 import uvloop
 from aiohttp import web
+from aiohttp.log import server_logger
 
 from dsec_common import logs
-from dsec_gateway import bodies, callers, errors, monitoring
+from dsec_gateway import bodies, callers, dashboard, e2b, errors, monitoring, run_code
 from dsec_gateway.settings import SETTINGS, Settings
-
-PARTS = ("run_code", "e2b", "dashboard")
-"""Modules that each have a `routes` table."""
 
 
 def application(settings: Settings) -> web.Application:
@@ -24,9 +20,7 @@ def application(settings: Settings) -> web.Application:
     )
     app[SETTINGS] = settings
     app[callers.CALLERS] = callers.Callers(settings.bus)
-    for part in PARTS:
-        if importlib.util.find_spec(name := f"dsec_gateway.{part}"):
-            app.add_routes(importlib.import_module(name).routes)
+    app.add_routes([*run_code.routes, *e2b.routes, *dashboard.routes])
     return app
 
 
@@ -46,4 +40,5 @@ async def _serve(listener: socket.socket) -> None:
 
 def run(listener: socket.socket) -> None:
     logs.setup("gateway")
+    server_logger.addFilter(errors.without_requests)
     uvloop.run(_serve(listener))

@@ -19,6 +19,8 @@ from dsec_schemas.sandboxes import LONGEST
 OTHER_READERS = 5.0
 """Seconds for which an ended command's output stays on the node, for other connections that follow it."""
 
+_GAP = b"\ndsec: output was left out, because it was not read in time\n"
+"""E2B's messages have no field for this."""
 _KEEPALIVE: Json = {"event": {"keepalive": {}}}
 _FAILURES = {
     "oom": "out of memory",
@@ -92,10 +94,17 @@ async def _find(call: Call, selection: Select) -> AsyncProcess:
 
 async def _follow(process: AsyncProcess) -> AsyncGenerator[Json, None]:
     yield {"event": {"start": {"pid": process.pid or 0}}}
-    terminal = process.command and process.command.pty
+    terminal, whole = process.command and process.command.pty, True
+
+    def output(stream: str, data: bytes) -> Json:
+        return {"event": {"data": {"pty" if terminal else stream: base64.b64encode(data).decode()}}}
+
     async with contextlib.aclosing(process.stream(resume=False)) as chunks:
         async for stream, data in chunks:
-            yield {"event": {"data": {"pty" if terminal else stream: base64.b64encode(data).decode()}}}
+            if whole and process.truncated:
+                whole = False
+                yield output("stderr", _GAP)
+            yield output(stream, data)
     asyncio.get_running_loop().call_later(OTHER_READERS, lambda: background(process.release()))
     if process.status == "timeout":
         raise Refusal(504, "the command ran past its timeout, and was killed")

@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 import weakref
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -143,7 +143,8 @@ async def create(request: web.Request) -> web.Response:
         raise lacking("MCP gateway, workload identities or volumes")
     _keep_memory(body.auto_pause_memory)
     network = body.network or Network()
-    network.allow_internet_access = body.allow_internet_access
+    if body.allow_internet_access is not None and network.allow_internet_access is not False:
+        network.allow_internet_access = body.allow_internet_access
     image = templates.image_of(body.template)
     options: dict[str, Any] = {
         "network": rules(network, request.config_dict[SETTINGS].network),
@@ -176,7 +177,7 @@ async def create(request: web.Request) -> web.Response:
 async def list_all(request: web.Request) -> web.Response:
     client, wanted = await client_of(request), query(request, Filter)
     labels = {unquote(key): unquote(value) for key, value in parse_qsl(wanted.metadata, keep_blank_values=True)}
-    since = wanted.started_after.timestamp() if wanted.started_after else 0
+    since = after.replace(tzinfo=after.tzinfo or UTC).timestamp() if (after := wanted.started_after) else 0
     matches = {
         f"{info.created_at:020.6f}-{info.id}": info
         for info in await client.list_info(labels=labels | {LABEL: "e2b"})
