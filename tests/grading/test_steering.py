@@ -1,11 +1,13 @@
 """Which changes a grader gets. Each case is a directory of its own, and all are graded at once."""
 
 import contextlib
+import difflib
 
 import iniconfig
 import pytest
 from hypothesis import given, settings, strategies as st
 
+from dsec_nodeagent.changes.preview import Previewer
 from dsec_nodeagent.changes.steering import runner_sections
 
 SITE = ".venv/lib/python3.11/site-packages"
@@ -95,3 +97,10 @@ def test_the_runners_sections_hold_all_that_pytest_reads(lines, ending):
     with contextlib.suppress(iniconfig.ParseError):
         whole = read(text)
         assert read("\n".join(runner_sections(text))) == whole
+
+
+@settings(derandomize=True, database=None)
+@given(st.lists(st.sampled_from(LINES), min_size=1, max_size=3))
+def test_the_preview_of_a_whole_file_is_difflibs(lines):
+    for pair in (([], lines), (lines, [])):
+        assert Previewer([], [])._hunks(*pair).split("\n") == list(difflib.unified_diff(*pair, lineterm=""))[2:]

@@ -105,6 +105,10 @@ class Previewer:
             self._seconds = 0
             raise _NoText("too slow to compare")
 
+        if bool(old) != bool(new):  # what difflib would say, many times sooner
+            lines, sign = (old, "-") if old else (new, "+")
+            span = f"1,{len(lines)}" if len(lines) > 1 else "1"
+            return f"\n{sign}".join([f"@@ -{span} +0,0 @@" if old else f"@@ -0,0 +{span} @@", *lines])
         if not self._seconds:
             give_up()
         signal.signal(signal.SIGVTALRM, give_up)
