@@ -1,6 +1,7 @@
 """How the SDK and the services reach the bus: its servers, whom to trust, and the login."""
 
 import functools
+import logging
 import ssl
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,14 @@ def tls(url: str, ca: str | None) -> ssl.SSLContext | None:
     return _context(ca or None) if any(server.lower().startswith("tls://") for server in servers(url)) else None
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """asyncio warns whenever nats-py closes a TLS connection."""
+    return not str(record.msg).startswith("returning true from eof_received()")
+
+
 @functools.lru_cache(8)
 def _context(ca: str | None) -> ssl.SSLContext:
+    logging.getLogger("asyncio").addFilter(_is_news)
     if ca is None:
         return ssl.create_default_context()
     try:

@@ -309,6 +309,8 @@ class Table:
         self.within(caller, event.project)
         if caller.project not in self.lineage(self.reserved.get(event.node, ROOT)):
             raise PermissionDenied(f"node {event.node!r} is not reserved for {caller.project!r}, so it cannot give it")
+        if event.project == ROOT and event.node not in self.reserved:
+            raise NotFound(f"node {event.node!r} is not reserved; `dsec project ls` shows those that are")
         self._hand_over(event.node, event.project)
 
     def _hand_over(self, node: str, name: str) -> None:

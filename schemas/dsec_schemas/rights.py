@@ -50,15 +50,12 @@ class Holder(NamedTuple):
 
     def rights(self) -> Rights:
         publish = [subjects.projects(scope, self.id, "*") for scope in self.scopes]
-        if self.role == "admin":
-            publish.append(subjects.nodes(self.project, "*"))
         for scope in self.scopes:
             publish += [
                 subjects.create(scope),
                 subjects.create(scope, f"{self.id}.>"),
                 subjects.lifecycle(scope, ">"),
                 subjects.rollouts(scope, "*"),
-                subjects.calls(scope, ">"),
                 subjects.sandbox(scope, "*", "*"),
                 *(subjects.images(scope, verb) for verb in (_READ_IMAGES if self.role == "run" else (">",))),
             ]

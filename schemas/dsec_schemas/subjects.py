@@ -47,11 +47,6 @@ def lifecycle(project: str, verb: str) -> str:
     return f"dsec.{project}.lifecycle.{verb}"
 
 
-def nodes(project: str, verb: str) -> str:
-    """Listing and draining nodes, for admin tokens alone."""
-    return f"dsec.{project}.nodes.{verb}"
-
-
 def images(project: str, verb: str) -> str:
     return f"dsec.{project}.images.{verb}"
 
@@ -59,11 +54,6 @@ def images(project: str, verb: str) -> str:
 def sandbox(project: str, sandbox_id: str, verb: str) -> str:
     """Operations on one sandbox. Only the keeper that holds it subscribes."""
     return f"dsec.{project}.sandbox.{sandbox_id}.{verb}"
-
-
-def calls(project: str, rest: str) -> str:
-    """Function calls, which go straight to a pool."""
-    return f"dsec.{project}.call.{rest}"
 
 
 def rollouts(project: str, verb: str) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 import dsec
 from dsec_schemas import subjects
+from tests.waiting import eventually
 
 
 def assert_out_of_reach(sb, stranger):
@@ -134,6 +135,29 @@ def test_a_request_cannot_name_what_another_project_has(team, cluster, layer):
             assert not (await ask("lifecycle.top", project=owner.project))["jobs"]
 
     asyncio.run(main())
+
+
+def test_a_fork_starts_only_from_its_own_parents_state(team, cluster):
+    tokens = [team().token("build") for _ in range(2)]
+    parents = [cluster.client(token.token).create() for token in tokens]
+
+    async def ask(token, subject, **request):
+        async with await cluster.bus(token.token) as bus:
+            if subject == "lifecycle.wait":
+                fork, request = {"image": "fork", **request}, {"request": request["id"]}
+                await bus.publish(subjects.create(token.project), json.dumps(fork).encode())
+            reply = await bus.request(f"dsec.{token.project}.{subject}", json.dumps(request).encode(), 20)
+            head, _, data = reply.data.partition(b"\n")
+            return json.loads(head), data.decode()
+
+    _, checkpoint = asyncio.run(ask(tokens[0], f"sandbox.{parents[0].id}.start", op="a-1", action={"kind": "fork"}))
+
+    def problem(token, parent):
+        request = {"id": "fork", "origin": {"sandbox": parent.id, "checkpoint": checkpoint}}
+        (outcome,) = eventually(lambda: asyncio.run(ask(token, "lifecycle.wait", **request))[0]["items"])
+        return outcome.get("problem", {}).get("kind")
+
+    assert list(map(problem, tokens, parents)) == [None, "NotFound"]
 
 
 def test_nothing_answers_outside_the_callers_inbox(team, cluster):

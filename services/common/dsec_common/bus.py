@@ -9,7 +9,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from dsec_common import metrics
+from dsec_common import envelopes, metrics
 from dsec_common.service import background
 from dsec_common.settings import Settings
 from dsec_schemas import dialing, subjects, wire
@@ -54,7 +54,8 @@ async def connect(settings: Settings) -> Client:
 
 
 def watched(client: Client) -> Client:
-    """The process is healthy only while its first connection is up."""
+    """Before any subscription. The process is healthy only while its first connection is up."""
+    envelopes.read_any(client)
     metrics.checks.setdefault("bus", lambda: client.is_connected)
     return client
 

@@ -55,11 +55,12 @@ class Host:
     directory: Path
     """The keeper's own: a tmpfs that is unmounted, with all below it, when the keeper ends."""
     runtime: Runtime
-    checkpoints: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
+    checkpoints: WeakValueDictionary[tuple[str, str], Any] = field(default_factory=WeakValueDictionary)
+    """By sandbox and id. Lifecycle checks that a fork's parent is the caller's, so only the parent's may serve."""
 
     def hold(self, op: Operation, checkpoint: object) -> str:
         """Returns its id. The checkpoint lasts while the operation is held or a child refers to it."""
-        self.checkpoints[name := new_id()] = op.holds = checkpoint
+        self.checkpoints[op.sandbox_id, (name := new_id())] = op.holds = checkpoint
         return name
 
     def offer(self, op: Operation, checkpoint: object) -> None:
@@ -68,6 +69,6 @@ class Host:
 
     def origin(self, order: Assigned) -> Any:
         """The checkpoint that a fork starts from, or None if the order is not for a fork."""
-        if (origin := order.spec.origin) and origin.checkpoint not in self.checkpoints:
+        if (origin := order.spec.origin) and (origin.sandbox, origin.checkpoint) not in self.checkpoints:
             raise NotFound(f"the state that sandbox {origin.sandbox} kept for this fork is gone")
-        return origin and self.checkpoints[origin.checkpoint]
+        return origin and self.checkpoints[origin.sandbox, origin.checkpoint]

@@ -22,8 +22,8 @@ _END_OF_TRANSMISSION = b"\x04"
 
 
 class Operation:
-    def __init__(self, request: Start, data: bytes) -> None:
-        self.id, self.action = request.op, request.action
+    def __init__(self, request: Start, data: bytes, sandbox_id: str = "") -> None:
+        self.id, self.action, self.sandbox_id = request.op, request.action, sandbox_id
         self.command = request.action if isinstance(request.action, Command) else None
         self.changes = Changes()
         self.received = self.touched = time.monotonic()

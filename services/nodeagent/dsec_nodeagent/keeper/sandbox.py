@@ -201,7 +201,7 @@ class Sandbox:
             and (not isinstance(action.command, str) or action.pty or data or request.more_input)
         ):
             raise InvalidRequest("a command for a shell is a string, and has no terminal and no input")
-        op = self._ledger.held[request.op] = Operation(request, data)
+        op = self._ledger.held[request.op] = Operation(request, data, self.id)
         if self._recorder and op.id != ENTRYPOINT and action.kind not in _STREAMS:
             self._recorder.begin(request)
         self._tasks.add(task := background(self._carry_out(op)))

@@ -91,7 +91,7 @@ class Agent:
                 if isinstance(self._host.runtime, ImageRuntime):
                     self._host.runtime.plug(setup)
                     if origin := setup.order.spec.origin:
-                        self._host.checkpoints[origin.checkpoint] = self._for_grader = (
+                        self._host.checkpoints[origin.sandbox, origin.checkpoint] = self._for_grader = (
                             self._host.runtime.left_for_grader()
                         )
                 self._runner = await Containers(self._host).create("sandbox", setup.order, _give_up)
