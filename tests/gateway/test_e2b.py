@@ -98,6 +98,16 @@ def test_files_and_their_details(sandbox):
     assert sandbox.files.exists("moved")
 
 
+def test_a_recursive_watch_tells_of_each_new_file_once(sandbox):
+    watch = sandbox.files.watch_dir("/tmp", recursive=True)
+    fill = "import os\nfor n in range(300):\n for p in ('', '/a', '/a/b', '/a/b/c', '/d'): os.mkdir(f'/tmp/{n}{p}')"
+    sandbox.commands.run(f'python -c "{fill}"')
+    names = [event.name for event in watch.get_new_events()]
+    assert len(names) == len(set(names)) == 1500
+    sandbox.commands.run("rmdir /tmp/299/d; mkdir /tmp/299/d")
+    assert [event.type.value for event in watch.get_new_events()] == ["remove", "create"]
+
+
 def test_the_async_sdk():
     async def main():
         async with await AsyncSandbox.create() as sandbox:

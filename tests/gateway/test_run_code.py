@@ -2,11 +2,15 @@
 
 import asyncio
 import base64
+import json
+from http.client import HTTPConnection
 
 import aiohttp
 import pytest
 
 from dsec_schemas.fields import new_id
+from tests import host
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -106,3 +110,12 @@ def test_a_refusal_that_may_pass_is_a_504(client, http):
     answer = http.post("/run_code", headers={"X-API-Key": key}, json={"code": ""})
     assert (answer.status_code, answer.json()["status"]) == (504, "SandboxError")
     assert "quota" in answer.json()["message"]
+
+
+def test_a_caller_that_leaves_ends_its_call(http):
+    body = json.dumps({"code": "import os; os.execvp('sleep', ['sleep', '7792'])", "run_timeout": 600})
+    caller = HTTPConnection(http.base_url.host, http.base_url.port)
+    caller.request("POST", "/run_code", body, {"X-API-Key": http.headers["X-API-Key"]})
+    eventually(lambda: host.running("7792"))
+    caller.close()
+    eventually(lambda: not host.running("7792"))

@@ -32,6 +32,8 @@ class Watcher:
         self._fd = linux.check(linux.libc.inotify_init1(os.O_NONBLOCK), "inotify")
         self._directories: dict[int, bytes] = {}
         self._unread = bytearray()
+        self._found: list[set[bytes]] = [set(), set()]
+        """What a walk announced during the last read and this one. The kernel may have queued its creation too."""
         self._add(b"", DELETE_SELF)
         if recursive:
             self._add_below(b"", announce=False)
@@ -53,6 +55,7 @@ class Watcher:
                     self._add_inner(os.path.join(name, inner))
                 if announce:
                     self._note("create", os.path.join(name, inner))
+                    self._found[-1].add(os.path.join(name, inner))
 
     def _drop(self, name: bytes) -> None:
         for number, other in list(self._directories.items()):
@@ -76,6 +79,11 @@ class Watcher:
             self._note("remove", b"")
         elif name and number in self._directories:
             name = os.path.join(self._directories[number], name)
+            if mask & (CREATE | DELETE | MOVED_FROM) and (found := [names for names in self._found if name in names]):
+                for names in found:
+                    names.remove(name)
+                if mask & CREATE:
+                    return
             self._note(_EVENTS[mask & _MASK & -(mask & _MASK)], name)
             if self._recursive and mask & ISDIR and mask & MOVED_FROM:
                 self._drop(name)
@@ -87,6 +95,7 @@ class Watcher:
         """All that the kernel has queued by default fits in one read."""
         with contextlib.suppress(BlockingIOError):
             data, offset = os.read(self._fd, 5 << 20), 0
+            self._found = [self._found[-1], set()]
             while offset < len(data):
                 number, mask, _, length = _HEADER.unpack_from(data, offset)
                 offset += _HEADER.size + length
