@@ -46,6 +46,10 @@ def test_a_run_token_has_no_reach_into_a_builders_work(team):
     assert_out_of_reach(with_a_secret(ours.client("build")), ours.client("run"))
 
 
+def test_a_parent_has_no_reach_into_a_subproject(team):
+    assert_out_of_reach(with_a_secret(team(parent := team()).client("run")), parent.client("admin"))
+
+
 def test_a_builder_oversees_its_projects_runs(team, cluster):
     builder, sb = (ours := team()).client("build"), with_a_secret(ours.client("run"))
     assert [found.id for found in builder.list(job="j")] == [builder.info(sb.id).id] == [sb.id]

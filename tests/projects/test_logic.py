@@ -121,3 +121,25 @@ def test_reserved_nodes_are_filled_first_and_by_their_family_alone():
     assert place(5, projects=["group", "lab", ROOT]) == {"ours": 2, "shared": 3}
     assert place(5, projects=[ROOT]) == {"shared": 5}
     assert place(1, projects=[ROOT], node="theirs") == {"theirs": 1}
+
+
+def test_depth_and_one_branchs_share_of_projects_and_tokens_are_limited(monkeypatch):
+    monkeypatch.setattr(projects, "MAX_PROJECTS", 40)
+    monkeypatch.setattr(projects, "MAX_TOKENS", 12)
+    table = Table()
+
+    def accepted(kind, **fields):
+        event = kind(id=f"e{table.sequence}", by=FIRST_TOKEN, **fields)
+        table.apply(table.sequence + 1, event)
+        return not table.outcomes[event.id]
+
+    def made(name, parent):
+        return accepted(projects.ProjectMade, project=name, parent=parent, quota=Quota())
+
+    def issued(project):
+        return accepted(projects.TokenIssued, project=project, role="run", name="")
+
+    assert [made(f"p{n}", f"p{n - 1}" if n else ROOT) for n in range(9)] == [True] * 8 + [False]
+    assert [made(f"q{n}", "p3") for n in range(3)] == [True, True, False]
+    assert [issued(f"p{n}") for n in range(4)] == [True] * 3 + [False]
+    assert made("other", ROOT) and issued("other")

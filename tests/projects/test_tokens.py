@@ -6,6 +6,9 @@ import nats.errors
 import pytest
 
 import dsec
+from dsec_common.authority import Authority
+from dsec_schemas import wire
+from dsec_schemas.projects import MAX_TOKENS
 from tests.waiting import eventually
 
 
@@ -97,3 +100,13 @@ def test_the_cli(cluster, client):
     assert cluster.cli("project", "rm", "cli").returncode
     dsec_("project", "rm", "cli", "--yes")
     assert "cli" not in [info.name for info in client.projects.list()]
+
+
+def test_a_token_outlasts_the_revocation_of_its_issuer(team, cluster, client):
+    made = cluster.client((issuer := team().token("admin")).token).tokens.create("run")
+    client.tokens.revoke(issuer)
+    assert cluster.client(made.token).tokens.current().created_by == issuer.id
+
+
+def test_the_bus_can_be_told_of_as_many_tokens_as_a_cluster_may_have(cluster):
+    assert len(Authority(cluster.home).account_jwt(map(str, range(MAX_TOKENS)), 1)) < wire.MAX_MESSAGE
