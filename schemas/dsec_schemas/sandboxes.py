@@ -50,7 +50,7 @@ class Origin(Model):
     sandbox: Name
     checkpoint: Name
     grader: bool = False
-    """It has none of the parent's secrets, and the request's own `layers` and `network`."""
+    """It has the request's own `layers` and `network`. The parent's secrets are hidden in its log, but not set."""
 
 
 class Spec(Limits):

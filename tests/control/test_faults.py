@@ -69,6 +69,8 @@ def test_a_silent_node_is_lost_and_clears_up_when_it_returns(start_cluster):
     eventually(lambda: not host.cgroups(sb.id))
     with pytest.raises(dsec.SandboxLost, match="silent"):
         sb.run("true")
+    ((cause, count),) = cluster.client().look.overview().causes.items()
+    assert cause.startswith("lost: ") and "silent" in cause and count == 1
 
 
 def test_a_refusal_leads_to_another_node(start_cluster):

@@ -47,6 +47,18 @@ def test_looking_disturbs_nothing(viewer):
         assert (sb.info().state, len(sb.trajectory())) == ("paused", 1)
 
 
+@pytest.mark.parametrize("secret", ["hunter2", "hunter2-é"])
+def test_a_secret_in_a_graded_file_is_hidden_in_the_graders_steps_too(viewer, secret):
+    with viewer.client.create(secrets={"KEY": secret}, cwd="/w") as sb:
+        sb.run("echo $KEY >leak")
+        assert sb.grade("cat leak; echo ${KEY-unset}", keep=["/w"]).stdout == f"{secret}\nunset\n"
+    members = viewer.api(f"sandboxes?search={sb.id}")[1]["items"]
+    assert len(members) == 2
+    for member in members:
+        shown = str(viewer.api(f"sandboxes/{member['id']}/steps"))
+        assert "[secret KEY]\\nunset" in shown and "hunter2" not in shown
+
+
 def test_long_output_is_cut_and_a_record_cannot_pass_for_a_grade(viewer):
     with viewer.client.create() as sb:
         sb.run("seq 500000")

@@ -3,8 +3,10 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from playwright.sync_api import expect
 
+import dsec
 from dsec.loadgen import Simulation
 from examples.grading import cheats
 from tests.dashboard.conftest import Viewer
@@ -122,6 +124,32 @@ def test_pause_resume_and_stop(page, viewer):
 def test_an_unknown_sandbox_is_named(page, viewer):
     page.goto(f"{viewer.url}#/sandboxes/00absent-0")
     expect(page.get_by_role("alert")).to_contain_text("there is no sandbox 00absent-0")
+
+
+def test_a_sandbox_without_its_record_still_shows_its_steps(page, viewer):
+    """A record goes after an hour, so the answer for it is a stand-in."""
+    with viewer.client.create() as sb:
+        sb.run("echo remembered")
+    page.route(f"**/api/sandboxes/{sb.id}", lambda route: route.fulfill(status=404, json={"message": "gone"}))
+    page.goto(f"{viewer.url}#/sandboxes/{sb.id}")
+    expect(card(page, "Trajectory")).to_contain_text("echo remembered")
+    expect(card(page, "Sandbox")).to_have_count(0)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_an_odd_job_name_in_the_address_is_named(page, viewer):
+    page.goto(f"{viewer.url}#/jobs/a.b")
+    expect(page.get_by_role("alert").first).to_contain_text("a name has 1 to 128 letters")
+    expect(page.get_by_role("button", name="Stop", exact=True)).to_be_disabled()
+
+
+def test_failures_are_counted_by_cause(page, viewer):
+    for options in [{"image": "absent"}, {"image": "absent"}, {"user": "<b>nobody"}]:
+        with pytest.raises(dsec.Error):
+            viewer.client.create(job="Fail_ing-1", **options)
+    page.goto(f"{viewer.url}#/jobs/Fail_ing-1")
+    causes = [re.compile("^failed: no image 'absent'.*2$"), re.compile("^failed: .*no user '<b>nobody'1$")]
+    expect(card(page, "Endings").locator(".causes li")).to_have_text(causes)
 
 
 def test_a_queue_is_explained_and_a_long_list_has_pages(browser, start_cluster):

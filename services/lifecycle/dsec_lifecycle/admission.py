@@ -68,7 +68,7 @@ class Admission:
             raise NotFound(f"there is no sandbox {request.origin.sandbox} to fork")
         own: dict[str, object] = {"origin": request.origin, "key": request.key, "entrypoint": False}
         if request.origin.grader:
-            own |= {"layers": request.layers, "network": request.network, "secrets": {}, "idle_timeout": GRADER_IDLE}
+            own |= {"layers": request.layers, "network": request.network, "idle_timeout": GRADER_IDLE}
         return parent.batch.spec.model_copy(update=own)
 
     def _holder(self, project: str, spec: Spec, request: Create) -> Batch | None:

@@ -47,10 +47,6 @@ def _tags(grader: bool, state: str, violations: tuple[str, ...], passed: bool | 
     return tuple(tags)
 
 
-def _is_grader(batch: Batch) -> bool:
-    return bool(batch.spec.origin and batch.spec.origin.grader)
-
-
 def _finds(search: str, spec: Spec) -> bool:
     texts = [spec.key or "", spec.image, *spec.layers, *(f"{name}={value}" for name, value in spec.labels.items())]
     return search in "\0".join(texts).casefold() or bool(spec.origin and search == spec.origin.sandbox)
@@ -85,7 +81,7 @@ class _Tally:
         self._waiting, self._causes = Counter[str](), Counter[str]()
 
     def add(self, batch: Batch, sandboxes: Sequence[Sandbox]) -> None:
-        job, grader, created = batch.spec.job or "", _is_grader(batch), batch.created_at
+        job, grader, created = batch.spec.job or "", batch.spec.is_grader, batch.created_at
         step, since, kinds = self._step, self._since, self._kinds[job]
         self._last[job] = created  # batches come oldest first
         if created >= since:
@@ -157,7 +153,7 @@ class Overviews:
             async for pieces in _walk(self._state, project, request.job):
                 found = []
                 for batch, sandboxes in pieces:
-                    grader, named = _is_grader(batch), not search or _finds(search, batch.spec)
+                    grader, named = batch.spec.is_grader, not search or _finds(search, batch.spec)
                     for sandbox in sandboxes:
                         if (named or search in sandbox.id) and fits(
                             grader, sandbox.ending or sandbox.phase, sandbox.violations, sandbox.passed
@@ -221,7 +217,7 @@ def _member(sandbox: Sandbox, rank: float) -> Member:
     return Member(
         id=sandbox.id,
         rank=rank,
-        tags=list(_tags(_is_grader(sandbox.batch), state, sandbox.violations, sandbox.passed)),
+        tags=list(_tags(spec.is_grader, state, sandbox.violations, sandbox.passed)),
         job=spec.job,
         key=spec.key,
         image=spec.image,

@@ -18,16 +18,17 @@ PATIENCE = 60.0
 MAX_CALL = 500
 
 
+def _forms(value: str) -> dict[bytes, None]:
+    """As it is, in JSON, in a recorded grade (whose output is Latin-1), and in the description of a call."""
+    in_json = (orjson.dumps(text)[1:-1] for text in (value, value.encode().decode("latin-1")))
+    return dict.fromkeys((value.encode(), *in_json, repr(value)[1:-1].encode()))
+
+
 class Recorder:
     def __init__(self, nats: Client, project: str, sandbox_id: str, secrets: Mapping[str, str]) -> None:
         self._nats, self._project, self._sandbox_id = nats, project, sandbox_id
         longest_first = sorted(secrets.items(), key=lambda item: -len(item[1]))
-        self._secrets = [
-            (form, placeholder(name))
-            for name, value in longest_first
-            for form in dict.fromkeys((value.encode(), orjson.dumps(value)[1:-1], repr(value)[1:-1].encode()))
-            if value
-        ]
+        self._secrets = [(form, placeholder(name)) for name, value in longest_first if value for form in _forms(value)]
         self._count = self._logged = 0
         self._running: dict[str, Step] = {}
         self._broken_off: dict[int, Step] = {}

@@ -128,7 +128,10 @@ class Keeper:
         spec, config, since = order.spec, order.root.config, time.time()
         if spec.backend not in self._backends:
             self._backends[spec.backend] = backends.load(spec.backend, self._host)
-        runner = await self._backends[spec.backend].create(sandbox_id, order, functools.partial(self._lose, sandbox_id))
+        given = order
+        if spec.is_grader:  # its log hides the parent's secrets, but no backend gets them
+            given = order.model_copy(update={"spec": spec.model_copy(update={"secrets": {}})})
+        runner = await self._backends[spec.backend].create(sandbox_id, given, functools.partial(self._lose, sandbox_id))
         network = Network(self._router, sandbox_id, order, runner)
         sandbox = Sandbox(sandbox_id, order, runner, network, self._nats)
         try:
