@@ -46,6 +46,10 @@ class PermissionDenied(Error):
     """The credential, or the user inside the sandbox, may not do this."""
 
 
+class FileDenied(PermissionDenied, PermissionError):
+    """The kernel refused a file call. The credential is not at fault."""
+
+
 class KeyInUse(Error):
     """The key belongs to a sandbox that has been used, or that was made with other arguments."""
 
@@ -63,7 +67,7 @@ def of_errno(number: int) -> type[Error]:
     if number in (errno.ENOENT, errno.ENOTDIR):
         return FileNotFound
     if number in (errno.EACCES, errno.EPERM, errno.EROFS):
-        return PermissionDenied
+        return FileDenied
     if number in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
         return QuotaExceeded
     return NotFound if number == errno.ECONNREFUSED else InvalidRequest

@@ -8,6 +8,7 @@ import importlib
 
 from dsec_schemas.errors import (
     Error as Error,
+    FileDenied as FileDenied,
     FileNotFound as FileNotFound,
     InfrastructureError as InfrastructureError,
     InvalidRequest as InvalidRequest,

@@ -19,7 +19,7 @@ from dsec.connection import Connection
 from dsec.image_layers import Layers
 from dsec.result import Result
 from dsec_schemas import wire
-from dsec_schemas.errors import InvalidRequest, NotFound, PermissionDenied, QuotaExceeded, Wrecked
+from dsec_schemas.errors import InvalidRequest, NotFound, QuotaExceeded, Wrecked
 from dsec_schemas.events import EventPage, ReadEvents, ViolationKind
 from dsec_schemas.fields import MIB, AbsolutePath, PathText
 from dsec_schemas.images import ImageInfo, ImageRequest, Reference
@@ -160,7 +160,7 @@ async def _examine(sandbox: "AsyncSandbox", task: Task, sieved: Sieved) -> Grade
         return posixpath.join(task.command.cwd or "", path)
 
     # What the graded code does to these files is its own doing, so it is no error.
-    unreadable = contextlib.suppress(FileNotFoundError, InvalidRequest, PermissionDenied, QuotaExceeded)
+    unreadable = contextlib.suppress(FileNotFoundError, InvalidRequest, PermissionError, QuotaExceeded)
     if task.junit:
         with unreadable:  # a report that is already there is the agent's
             await sandbox.files.remove(located(task.junit), recursive=True, user="0")

@@ -69,6 +69,11 @@ def test_the_network_is_what_docker_would_give_unless_rules_are_named(lines, net
     assert read(f"services:\n  a:\n    image: x\n    {lines}\n").options()["network"] == network
 
 
+def test_a_variable_in_the_extension_keeps_the_others():
+    service = read("services: {a: {image: x, environment: [A=1, B=2], x-dsec: {env: {B: b}}}}")
+    assert service.options()["env"] == {"A": "1", "B": "b"}
+
+
 BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
 
 
@@ -82,6 +87,9 @@ BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         ("services: {a: {image: x, mem_limit: lots}}", "mem_limit"),
         ("services: {a: {image: x, env_file: absent.env}}", "absent.env"),
         ("services: {a: {image: '${TAG:?name a tag}'}}", "name a tag"),
+        ("{services: {a: {image: x, networks: [shut]}}, networks: {closed: {internal: true}}}", "shut is not under"),
+        ("{services: {a: {image: x}}, networks: {default: {external: true}}}", "networks.default.external"),
+        ("{services: {a: {image: x}}, networks: {default: {driver: none}}}", "networks.default.driver"),
         ("services: {a: {user: x}}", "an image or a build"),
         ("services: [", "line 1"),
         ("", "the file"),

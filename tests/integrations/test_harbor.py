@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -100,3 +101,18 @@ def test_options_narrow_the_network_and_keep_the_sandbox(client, job):
     (kept,) = client.list(job=job)
     assert (results(job), kept.info().state, kept.info().limits.pids) == ({"kept": 1}, "paused", 77)
     kept.stop()
+
+
+@pytest.mark.parametrize("fault", ["ctrl-c", "gone"])
+def test_an_interrupted_trial_has_no_reward_and_leaves_nothing(client, job, fault):
+    task("long", "true", "touch /began; sleep 600")
+    command = ["harbor", "run", "--path", "tasks", "--agent", "oracle", "--env", ENVIRONMENT, "--job-name", job]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as harbor:
+        try:
+            eventually(lambda: any(sandbox.run("test -e /began").ok for sandbox in client.list(job=job)), 60)
+            harbor.send_signal(signal.SIGINT) if fault == "ctrl-c" else client.job(job).stop()
+            harbor.wait(60)
+        finally:
+            harbor.kill()
+    assert results(job) == {"long": "CancelledError" if fault == "ctrl-c" else "NotFound"}
+    eventually(lambda: not client.list(job=job))

@@ -153,6 +153,25 @@ def test_a_sandbox_that_is_gone_fails_the_sample_instead_of_scoring_it(job, clie
     assert log.status == "error" and "NotFound" in log.error.message
 
 
+def test_a_revoked_token_fails_the_sample_instead_of_scoring_it(job, client, monkeypatch):
+    token = client.tokens.create("admin").token
+    monkeypatch.setenv("DSEC_TOKEN", token)
+
+    async def check():
+        environment = (await DsecSandboxEnvironment.sample_init(job, None, {}))["default"]
+        with pytest.raises(PermissionError):  # Inspect hands these to the model
+            await environment.write_file("/etc/passwd", "", user="nobody")
+        client.tokens.revoke(token)
+        with pytest.raises(dsec.PermissionDenied, match="revoked") as refusal:
+            await environment.exec(["sleep", "60"])
+        assert not isinstance(refusal.value, PermissionError)
+
+    try:
+        asyncio.run(check())
+    finally:
+        client.job(job).stop()
+
+
 def test_a_dockerfile_from_windows_is_built_once_and_again_when_it_changes(job):
     for word in ("first", "second"):
         Path("Dockerfile").write_text(

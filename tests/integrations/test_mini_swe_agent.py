@@ -47,6 +47,46 @@ def test_the_models_mistakes_are_observations_and_ours_are_not(environment, monk
         env.execute({"command": "true"})
 
 
+def test_a_task_that_the_platform_failed_has_no_prediction(client, job):
+    """The model's stand-in does one step and runs out of steps, which is its own failure."""
+    client.create("python").stop()
+    client.images.tag("python", job)
+    tasks = {"unsolved": job, "unstarted": f"oci:{Path('absent').absolute()}"}
+    rows = [{"instance_id": name, "image_name": image, "problem_statement": ""} for name, image in tasks.items()]
+    Path("tasks").mkdir()
+    Path("tasks/test.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    turn = {"role": "assistant", "content": "", "extra": {"actions": [{"command": "true"}]}}
+    options = [
+        "--subset",
+        "tasks",
+        "--split",
+        "test",
+        "-o",
+        "out",
+        "-m",
+        "scripted",
+        "--model-class",
+        "deterministic",
+        "-c",
+        "swebench.yaml",
+    ]
+    options += ["-c", "agent.step_limit=1", "-c", f"model.outputs={json.dumps([turn])}"]
+    subprocess.run([sys.executable, "-m", "dsec.integrations.mini_swe_agent", *options], check=True)
+    assert list(json.loads(Path("out/preds.json").read_text())) == ["unsolved"]
+    assert "unstarted" in next(Path("out").glob("exit_statuses*")).read_text()
+
+
+def test_a_bad_timeout_is_not_blamed_on_the_model(environment):
+    with pytest.raises(ValueError, match="timeout"):
+        environment(timeout=0)
+
+
+def test_secrets_stay_out_of_the_saved_config(environment):
+    env = environment(sandbox={"secrets": {"KEY": "hush-hush"}})
+    assert env.execute({"command": "echo $KEY"})["output"] == "hush-hush\n"
+    assert "hush-hush" not in json.dumps(env.serialize())
+
+
 def test_an_environment_that_is_dropped_stops_its_sandbox(environment, client):
     sandbox = environment().sandbox.id
     eventually(lambda: client.info(sandbox).ending == "stopped")

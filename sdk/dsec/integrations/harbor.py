@@ -113,7 +113,7 @@ class DsecEnvironment(BaseEnvironment):
             "idle_timeout": shared.IDLE_TIMEOUT,
             "trajectory": False,  # Harbor's agents get their API keys as variables of single commands
         }
-        self._sandbox = await shared.client().create(image, **options | self.options.sandbox)
+        self._sandbox = await shared.client().create(image, **shared.merged(options, self.options.sandbox))
         await shared.start_main(self._sandbox, [*config.entrypoint, "sh", "-c", "sleep infinity"])
         await self.ensure_dirs(self._mount_targets(writable_only=True))
         await self._upload_environment_dir_after_start()

@@ -5,13 +5,14 @@ import os
 from typing import Any
 
 from minisweagent.environments.docker import DockerEnvironment, DockerEnvironmentConfig
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field, field_serializer
 
 from dsec.blocking import wait
 from dsec.integrations import shared
 from dsec.integrations.background import stop_with
 from dsec.sandbox import Sandbox
-from dsec_schemas.errors import InvalidRequest
+from dsec_schemas.errors import BY_KIND, InvalidRequest
+from dsec_schemas.sandboxes import LONGEST
 
 CLASS = "dsec.integrations.mini_swe_agent.DsecEnvironment"
 
@@ -24,6 +25,13 @@ class DsecEnvironmentConfig(DockerEnvironmentConfig):
     """By default the image's."""
     sandbox: dict[str, Any] = {}
     """Options of `Client.create`."""
+    timeout: int = Field(30, gt=0, le=LONGEST)
+    """Checked here, or else the model would be told that each of its commands failed."""
+
+    @field_serializer("sandbox")
+    def _without_secrets(self, options: dict[str, Any]) -> dict[str, Any]:
+        """mini-swe-agent saves its config with each trajectory."""
+        return {name: value for name, value in options.items() if name != "secrets"}
 
 
 class DsecEnvironment(DockerEnvironment):
@@ -40,9 +48,8 @@ class DsecEnvironment(DockerEnvironment):
     async def _start(self) -> None:
         config = self.config
         forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ.keys() - config.env}
-        options = {"cwd": config.cwd or None, "idle_timeout": shared.IDLE_TIMEOUT} | config.sandbox
-        options["env"] = config.env | config.sandbox.get("env", {})
-        options["secrets"] = forwarded | config.sandbox.get("secrets", {})
+        options = {"cwd": config.cwd or None, "idle_timeout": shared.IDLE_TIMEOUT}
+        options = shared.merged(options | {"env": config.env, "secrets": forwarded}, config.sandbox)
         sandbox = await shared.client().create(await shared.reference(config.image), **options)
         self.sandbox, self._keep = Sandbox(sandbox), stop_with(self, sandbox, asyncio.get_running_loop())
 
@@ -75,6 +82,20 @@ def _failure(output: str, kind: str, message: str) -> dict[str, Any]:
     }
 
 
+class _Watched:
+    """The runner's progress display, which alone is told how a task ended."""
+
+    def __init__(self, progress: Any) -> None:
+        self._progress, self.failed = progress, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._progress, name)
+
+    def on_instance_end(self, instance_id: str, exit_status: str | None) -> None:
+        self.failed = exit_status in BY_KIND
+        self._progress.on_instance_end(instance_id, exit_status)
+
+
 def main() -> None:
     """The runner gives a task's image only to its built-in environments, so we put it in each task's settings."""
     from minisweagent.run.benchmarks import swebench
@@ -83,10 +104,12 @@ def main() -> None:
 
     def process_here(instance: dict[str, Any], output: Any, config: dict[str, Any], progress: Any) -> None:
         given = config.get("environment", {})
-        options = {"job": shared.as_name(output.resolve().name)} | given.get("sandbox", {})
-        options["labels"] = {"instance": str(instance["instance_id"])} | options.get("labels", {})
+        names = {"job": shared.as_name(output.resolve().name), "labels": {"instance": str(instance["instance_id"])}}
+        options, watched = shared.merged(names, given.get("sandbox", {})), _Watched(progress)
         ours = {"environment_class": CLASS, "image": swebench.get_swebench_docker_image_name(instance)}
-        process(instance, output, config | {"environment": given | ours | {"sandbox": options}}, progress)
+        process(instance, output, config | {"environment": given | ours | {"sandbox": options}}, watched)
+        if watched.failed:  # its empty patch would be scored as unsolved, and the next run would skip the task
+            swebench.remove_from_preds_file(output / "preds.json", instance["instance_id"])
 
     swebench.process_instance = process_here
     swebench.app()

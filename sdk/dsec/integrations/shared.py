@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import re
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from dsec.client import AsyncClient
@@ -69,6 +69,12 @@ async def image_config(image: str) -> ImageConfig:
     """Of a `reference`, which is imported if need be."""
     images = client().images
     return (await (images.first_use.image(image) if image.startswith("docker://") else images.get(image))).config
+
+
+def merged(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Options of `create`. Naming one variable or label keeps the others."""
+    tables = [name for name in ("env", "secrets", "labels") if isinstance(overrides.get(name), Mapping)]
+    return {**options, **overrides} | {name: {**(options.get(name) or {}), **overrides[name]} for name in tables}
 
 
 def as_name(text: str) -> str:

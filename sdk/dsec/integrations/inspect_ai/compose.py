@@ -140,7 +140,7 @@ class Service(Section):
         """For `Client.create`."""
         limits = (self.deploy and self.deploy.resources and self.deploy.resources.limits) or Limits()
         pids = self.pids_limit or limits.pids
-        return {
+        options = {
             "cpu": self.cpus or limits.cpus,
             "memory": self.mem_limit or limits.memory,
             "pids": 65536 if pids == -1 else pids,
@@ -148,11 +148,17 @@ class Service(Section):
             "user": self.user,
             "env": self.environment,
             "network": [] if self.network_mode == "none" else ["public"],
-        } | ((self.dsec and self.dsec.model_extra) or {})
+        }
+        return shared.merged(options, (self.dsec and self.dsec.model_extra) or {})
 
 
-class Network(BaseModel):
+class Network(Section):
+    """Any other key, such as `external` or `driver_opts`, may be what keeps the service off the internet."""
+
     internal: bool = False
+    driver: Literal["bridge"] | None = None
+    name: Any = None
+    labels: Any = None
 
 
 class Compose(Section):
@@ -198,6 +204,8 @@ def parse(document: Any, directory: Path, variables: Mapping[str, str]) -> tuple
     service.environment = filled(from_files | (service.environment or {}))
     if build := service.build:
         build.context, build.args = str((directory / build.context).resolve()), filled(build.args)
+    if undefined := service.networks.keys() - compose.networks.keys() - {"default"}:
+        raise InvalidRequest(f"services.{name}.networks: {', '.join(sorted(undefined))} is not under `networks`")
     if all((network := compose.networks.get(one)) and network.internal for one in service.networks or ["default"]):
         service.network_mode = "none"
     return name, service

@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from dsec.integrations import shared
 from dsec.integrations.inspect_ai import starting
 from dsec.sandbox import AsyncSandbox
-from dsec_schemas.errors import InvalidRequest, PermissionDenied, QuotaExceeded
+from dsec_schemas.errors import FileDenied, InvalidRequest, QuotaExceeded
 from dsec_schemas.fields import MIB, new_id
 
 Config = BaseModel | str | None
@@ -35,7 +35,7 @@ _INLINE = 128 * 1024
 def _as_inspect_expects(path: str) -> Iterator[None]:
     try:
         yield
-    except PermissionDenied as error:
+    except FileDenied as error:
         raise PermissionError(errno.EACCES, str(error), path) from None
     except InvalidRequest as error:
         if str(error).endswith(("Is a directory", "not a regular file")):

@@ -63,9 +63,8 @@ async def image_of(service: compose.Service) -> tuple[str, ImageConfig]:
 
 async def create(task_name: str, service: compose.Service) -> AsyncSandbox:
     image, config = await image_of(service)
-    options: dict[str, Any] = {"job": shared.as_name(task_name), "idle_timeout": shared.IDLE_TIMEOUT}
-    options |= service.options()
-    options["labels"] = LABELS | options.get("labels", {})
+    ours = {"job": shared.as_name(task_name), "idle_timeout": shared.IDLE_TIMEOUT, "labels": LABELS}
+    options = shared.merged(ours, service.options())
     entrypoint, command = (config.entrypoint, config.cmd) if service.entrypoint is None else (service.entrypoint, [])
     sandbox = await shared.client().create(image, **options)
     try:
