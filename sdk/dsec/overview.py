@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from dsec import grading, history, timeline, trajectory
-from dsec.blocking import Blocking, blocking
+from dsec.blocking import Blocking, Forwarded, blocking, blocking_as
 from dsec.channel import Channel
 from dsec.connection import Connection
 from dsec.sandbox import AsyncSandbox
@@ -18,7 +18,7 @@ from dsec_schemas.sandboxes import Get, Info
 from dsec_schemas.usage import Survey, Top, Usage
 
 
-class Sight:
+class AsyncSight:
     """One sandbox, live or ended."""
 
     def __init__(self, connection: Connection, sandbox_id: str) -> None:
@@ -84,20 +84,32 @@ class AsyncOnlooker:
         parts = [top.jobs[job] for top in tops if job in top.jobs]
         return sum(parts, Usage()) if parts else None
 
-    async def at(self, sandbox_id: str) -> Sight:
+    async def at(self, sandbox_id: str) -> AsyncSight:
         """In whichever of the token's scopes has its record or, once that has gone, its trajectory."""
         request, scopes = wire.build(Get, id=sandbox_id), self._connection.scopes
         if len(scopes) > 1:
             for where in scopes:
                 with contextlib.suppress(NotFound):
                     await where.lifecycle("get", request, Info)
-                    return Sight(where, sandbox_id)
+                    return AsyncSight(where, sandbox_id)
             for where in scopes[1:]:
                 if (await trajectory.stored_page(where, sandbox_id))[0]:
-                    return Sight(where, sandbox_id)
-        return Sight(scopes[0], sandbox_id)
+                    return AsyncSight(where, sandbox_id)
+        return AsyncSight(scopes[0], sandbox_id)
+
+
+class Sight(Blocking[AsyncSight]):
+    id = Forwarded[str]()
+    info = blocking(AsyncSight.info)
+    violations = blocking(AsyncSight.violations)
+    timeline = blocking(AsyncSight.timeline)
+    changes = blocking(AsyncSight.changes)
+    steps = blocking(AsyncSight.steps)
+    expand = blocking(AsyncSight.expand)
 
 
 class Onlooker(Blocking[AsyncOnlooker]):
     overview = blocking(AsyncOnlooker.overview)
     members = blocking(AsyncOnlooker.members)
+    usage = blocking(AsyncOnlooker.usage)
+    at = blocking_as(Sight, AsyncOnlooker.at)

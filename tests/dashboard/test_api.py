@@ -44,6 +44,7 @@ def test_looking_disturbs_nothing(viewer):
         files = {file["path"]: file for file in viewer.api(f"sandboxes/{sb.id}/changes")[1]["files"]}
         assert (files["/f"]["hunks"], files["/zeros"]["note"]) == ("@@ -0,0 +1 @@\n+one", "binary, with 9,999 bytes")
         assert [viewer.api(f"sandboxes/{sb.id}{look}")[0] for look in LOOKS] == [200] * len(LOOKS)
+        assert viewer.client.look.at(sb.id).info().state == "paused"
         assert (sb.info().state, len(sb.trajectory())) == ("paused", 1)
 
 

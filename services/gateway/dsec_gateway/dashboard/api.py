@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 from pydantic import Field
 
-from dsec.overview import AsyncOnlooker, Sight
+from dsec.overview import AsyncOnlooker, AsyncSight
 from dsec_gateway import bodies
 from dsec_gateway.callers import client_of
 from dsec_gateway.dashboard import charts, diagnosis, steps
@@ -41,7 +41,7 @@ async def _look(request: web.Request) -> AsyncOnlooker:
     return (await client_of(request)).look
 
 
-async def _sight(request: web.Request) -> Sight:
+async def _sight(request: web.Request) -> AsyncSight:
     return await (await _look(request)).at(request.match_info["id"])
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from dsec import Grade, InvalidRequest, Step
-from dsec.overview import Sight
+from dsec.overview import AsyncSight
 from dsec.trajectory import Stored
 from dsec_schemas import trajectories, wire
 from dsec_schemas.fields import KIB, MIB
@@ -95,13 +95,13 @@ def _reason(grade: Grade) -> str:
     return f"The test command exited with 0, but its report does not bear that out. Tests: {tests}."
 
 
-async def brief(sight: Sight, stored: Stored) -> dict[str, Any]:
+async def brief(sight: AsyncSight, stored: Stored) -> dict[str, Any]:
     """It asks nothing of the cluster: a long body is left for `whole`."""
     step = stored[0]
     return _head(step) | ({"partial": True} if step.blobs else _body(await sight.expand(stored), BRIEF))
 
 
-async def whole(sight: Sight, stored: Stored) -> dict[str, Any]:
+async def whole(sight: AsyncSight, stored: Stored) -> dict[str, Any]:
     if (size := sum(stored[0].sizes)) > MAX_STEP:
         raise InvalidRequest(f"this step has {size:,} bytes; read it with `dsec trajectory export {sight.id}`")
     return _head(stored[0]) | _body(await sight.expand(stored), WHOLE)
