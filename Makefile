@@ -25,7 +25,7 @@ GIVE_BACK := [ -z "$$SUDO_UID" ] || chown -R --from=0 --reference=. .venv schema
 help:
 	@echo "make setup   install system packages, and .venv from requirements.lock"
 	@echo "make demo    test right and wrong patches to a real project in hundreds of sandboxes"
-	@echo "make test    run the tests          (ARGS='tests/cli -x')"
+	@echo "make test    run the tests          (ARGS='tests/cli -x -n 0')"
 	@echo "make bench   run the benchmarks     (ARGS='--quick')"
 	@echo "make lint    run ruff, mypy and import-linter"
 	@echo "make lock    regenerate requirements.lock (ARGS='--upgrade')"
@@ -63,7 +63,7 @@ demo: .venv/node-installed
 	$(BIN)/python examples/patch_rewards.py $(ARGS)
 
 test: setup baselines .venv/harbor-installed
-	$(AS_ROOT) $(BIN)/python -m pytest $(ARGS)
+	$(AS_ROOT) $(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 bench: setup baselines .venv/harbor-installed
 	$(AS_ROOT) $(BIN)/python -m benchmarks $(ARGS)

@@ -26,10 +26,13 @@ def attempt_all(client, problems, solution):
             sandbox.files.write("/tmp/check.py", program.encode())
             return problem["task_id"], sandbox.run(["python3", "/tmp/check.py"], timeout=60)
 
-    sandboxes = client.create_many(len(problems), "python")
-    assert len({sandbox.id for sandbox in sandboxes}) == len(problems)
-    with ThreadPoolExecutor(8) as pool:
-        return dict(pool.map(attempt, problems, sandboxes))
+    results = {}
+    for half in (problems[::2], problems[1::2]):  # other tests run meanwhile, and all of them stay under 200 sandboxes
+        sandboxes = client.create_many(len(half), "python")
+        assert len({sandbox.id for sandbox in sandboxes}) == len(half)
+        with ThreadPoolExecutor(8) as pool:
+            results.update(pool.map(attempt, half, sandboxes))
+    return results
 
 
 def test_every_reference_solution_passes(client, problems):
