@@ -1,5 +1,7 @@
 """What the page asks for, and who may ask."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.waiting import eventually
@@ -58,6 +60,17 @@ def test_a_secret_in_a_graded_file_is_hidden_in_the_graders_steps_too(viewer, se
     for member in members:
         shown = str(viewer.api(f"sandboxes/{member['id']}/steps"))
         assert "[secret KEY]\\nunset" in shown and "hunter2" not in shown
+
+
+def test_a_live_graders_files_do_not_show_secrets(viewer):
+    with viewer.client.create(secrets={"KEY": "hunter2"}, cwd="/w", job="peeked") as sb, ThreadPoolExecutor() as pool:
+        sb.run("echo $KEY >leak")
+        pool.submit(sb.grade, "sleep 60", keep=["/w"])
+        eventually(lambda: viewer.client.look.members(job="peeked", tags=["grader", "running"]).items)
+        (grader,) = viewer.client.look.members(job="peeked", tags=["grader"]).items
+        status, body = viewer.api(f"sandboxes/{grader.id}/changes")
+        viewer.client.job("peeked").stop()
+    assert status == 400 and "may hold secrets" in body["message"]
 
 
 def test_long_output_is_cut_and_a_record_cannot_pass_for_a_grade(viewer):

@@ -146,6 +146,8 @@ class Sandbox:
         """Its changes, for an onlooker: this is no use, no activity and no step, and leaves a paused one paused."""
         if self._gone or self.order.spec.backend != "container":
             raise self._gone or InvalidRequest("only a container's files can be looked at without disturbing it")
+        if self.order.spec.is_grader and self.order.spec.secrets:  # its backend could not hide them
+            raise InvalidRequest("this grader's files may hold secrets; see them on the page of the graded sandbox")
         op = Operation(ops.Start(op="peek-0", action=ops.Changes(kind="preview")), b"")
         limit = asyncio.get_running_loop().call_later(LONG_POLL, op.cancel)  # it stands still meanwhile
         self._tasks.add(task := asyncio.ensure_future(self._runner.run(op)))
