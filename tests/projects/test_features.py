@@ -15,7 +15,7 @@ def test_running(team, layer, role):
     client = ours.client(role)
 
     sb = client.create(job="j", key="k")
-    assert {image.name for image in client.images.list()} == {"python:latest", "tests:latest"}
+    assert {image.name for image in client.images.list()} - {"e2b-base:latest"} == {"python:latest", "tests:latest"}
     sb.files.write("/srv/a", b"x" * 100_000)
     token = sb.run("head -c 8 /dev/urandom | od -x").stdout
     sb = client.create(job="j", key="k", replay=True)

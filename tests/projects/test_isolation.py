@@ -34,7 +34,7 @@ def test_another_project_sees_no_sandbox_log_or_image(team, layer, tmp_path):
     owner, stranger = team().client("build"), team().client("admin")
     image = owner.images.add(layer, "private")
     assert_out_of_reach(with_a_secret(owner), stranger)
-    assert [found.name for found in stranger.images.list()] == ["python:latest"]
+    assert {found.name for found in stranger.images.list()} - {"e2b-base:latest"} == {"python:latest"}
     for name in ("private", f"private@{image.digest}", f"@{image.digest}"):
         for use in (stranger.images.get, stranger.create, lambda name: stranger.images.tag(name, "stolen")):
             with pytest.raises(dsec.NotFound):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dsec
+from dsec.blocking import wait
 from dsec.cli.options import context_options, given
 from dsec.cli.output import json_option, print_json, printable
 from dsec.cli.progress import Bar
@@ -81,7 +82,6 @@ def check(image: str | None, path: str | None, parallel: int, as_json: bool, **o
 
     With --file, the options are defaults for every task.
     """
-    import asyncio
 
     if bool(image) == bool(path):
         raise click.UsageError("name one image, or a file of tasks with --file")
@@ -89,7 +89,7 @@ def check(image: str | None, path: str | None, parallel: int, as_json: bool, **o
         options["solution"] = read_text(options["solution"])
     tasks = _tasks(image, path, given(options))
     with Bar("Checking", len(tasks)) as bar:
-        found = asyncio.run(_check_all(tasks, parallel, bar))
+        found = wait(_check_all(tasks, parallel, bar))
     rows = [(task.name or task.image, faults) for task, faults in zip(tasks, found, strict=True)]
     if as_json:
         print_json([{"task": name, "ok": not faults, "faults": faults} for name, faults in rows])

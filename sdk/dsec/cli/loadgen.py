@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
-import uvloop
 
 import dsec
+from dsec.blocking import wait
 from dsec.cli.options import given, together
 from dsec.cli.output import json_option, print_json, print_table, printable
 from dsec.cli.progress import Bar
@@ -88,7 +88,7 @@ def _run(
         if not os.access(picture.parent, os.W_OK):
             raise click.UsageError(f"cannot write the plot in {picture.parent}")
     with contextlib.nullcontext() if simulate is None else Simulation(simulate, **node) as simulation:
-        report = uvloop.run(_offer(load, simulation, given(options)))
+        report = wait(_offer(load, simulation, given(options)))
     print_json(report.model_dump()) if as_json else _print(report)
     if picture:
         plot.draw(report, picture)

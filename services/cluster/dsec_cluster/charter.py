@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,8 +24,6 @@ STREAM = "DSEC_CLUSTER"
 SUBJECT = f"dsec.{subjects.SYSTEM}.cluster.charter"
 SHARED_VARIABLES = ("DSEC_NODE_TIMEOUT",)
 CONNECT_PATIENCE = 10
-
-logging.getLogger("asyncio").setLevel(logging.ERROR)  # it warns of how nats-py closes a TLS connection
 
 
 class Charter(wire.Message):

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import nats.errors
+import nats.js.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
@@ -20,6 +22,14 @@ log = logging.getLogger(__name__)
 M = TypeVar("M", bound=wire.Model)
 Reply = wire.Model | tuple[wire.Model, bytes]
 ANSWERS = metrics.Counter("requests", "Requests answered, by the error's class or as `ok`.", "outcome")
+
+_BUS_IS_AWAY = (
+    nats.errors.TimeoutError,
+    nats.errors.NoRespondersError,
+    nats.js.errors.NoStreamResponseError,
+    nats.js.errors.ServiceUnavailableError,
+)
+"""While a server restarts, or the servers choose a leader."""
 
 _inboxes: WeakKeyDictionary[Client, dict[str, Inbox]] = WeakKeyDictionary()
 
@@ -89,7 +99,10 @@ async def ask(bus: Client, subject: str, request: wire.Model, reply: type[M], ti
 
 
 async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[Reply]]) -> None:
-    """Reply with what `handler` returns or raises. No message can end the service."""
+    """Reply with what `handler` returns or raises. No message can end the service.
+
+    While the bus is away it says nothing, and the caller asks again as it would if this service were away.
+    """
     try:
         reply = await handler(message)
         payload = wire.encode(*reply) if isinstance(reply, tuple) else wire.encode(reply)
@@ -97,6 +110,9 @@ async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[R
     except Error as error:
         ANSWERS.add(1, type(error).__name__)
         payload = wire.encode_error(error)
+    except _BUS_IS_AWAY as error:
+        log.warning("leaving %s unanswered: %r", message.subject, error)
+        return
     except Exception as error:
         ANSWERS.add(1, "InfrastructureError")
         log.exception("handling %s", message.subject)
