@@ -1,8 +1,9 @@
 """What HTTP adds: E2B's SDK from create to first output, and `/run_code` beside `call_many`."""
 
 import asyncio
+import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -56,9 +57,18 @@ def dsec(bench: Bench) -> Iterator[Figure]:
         def run_code(number: int) -> None:
             uvloop.run(_run_code(system.env["DSEC_RUN_CODE_URL"], number))
 
-        count = bench.size(10_000, 1000)
-        yield from throughput(bench, "dsec, /run_code", run_code, count, f"{CALLERS} callers")
-        yield from throughput(bench, "dsec, call_many", many(system, CODE, "python"), count, "128 at once")
+        ways = [
+            ("dsec, /run_code", run_code, f"{CALLERS} callers"),
+            ("dsec, call_many", many(system, CODE, "python"), "128 at once"),
+        ]
+        count, rounds = bench.size(4000, 1000), bench.size(5, 1)
+        taken = [  # in turns, because the host's speed drifts
+            [figure for name, calls, basis in ways for figure in throughput(bench, name, calls, count, basis)]
+            for _ in range(rounds)
+        ]
+        for alike in zip(*taken, strict=True):
+            middle = statistics.median(figure.value for figure in alike)
+            yield replace(alike[0], value=middle, basis=f"{alike[0].basis}; median of {rounds}")
 
 
 def docker(bench: Bench) -> Iterator[Figure]:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from dsec_common import linux
 
-SHARED = ("dsec_common.bus", "dsec_common.service", "dsec_common.event_log", "dsec_schemas.state")
+SHARED = ("dsec_common.broker", "dsec_common.standby", "dsec_common.event_log", "dsec_schemas.state")
 _PR_SET_NAME = 15
 _READY_FD = 3
 
