@@ -29,6 +29,18 @@ def test_a_pause_frees_the_heap_and_the_file_goes_even_after_a_crash(start_clust
     assert (swaps(cluster), (cluster.home / "run").exists()) == ([], False)
 
 
+def test_a_waiting_server_is_reclaimed_unasked_and_a_latency_one_is_spared(start_cluster):
+    client = start_cluster("--swap", "256MiB", env={"DSEC_RECLAIM_AFTER": 1}).client()
+    spared, sandbox = client.create(qos="latency"), client.create()
+    servers = [each.spawn(["python3", "-c", HOLD]) for each in (spared, sandbox)]
+    for server in servers:
+        next(server.stream())
+    eventually(lambda: client.top().busiest[sandbox.id].memory < 10 << 20, 60)
+    assert client.top().busiest[spared.id].memory > 40 << 20
+    servers[1].write("\n")
+    assert servers[1].wait().stdout == "\n799999\n"
+
+
 @pytest.mark.parametrize("mishap", ["deleted", "moved"])
 def test_the_file_goes_with_its_home(start_cluster, mishap):
     cluster = start_cluster("--swap", "16MiB", seeded=False)

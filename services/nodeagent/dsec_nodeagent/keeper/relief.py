@@ -52,16 +52,19 @@ class Relief:
     async def _reclaim(self, short: bool) -> None:
         """Coldest first. `latency` sandboxes come last, and only when the node is short."""
         age = COLD_WHEN_SHORT if short else self._after
-        idle = [box for box in self._sandboxes() if box.idle_for > age and (short or box.order.spec.qos != "latency")]
-        for sandbox in sorted(idle, key=lambda box: (box.order.spec.qos == "latency", -box.idle_for)):
+        idle = [
+            box for box in self._sandboxes() if box.unasked_for > age and (short or box.order.spec.qos != "latency")
+        ]
+        for sandbox in sorted(idle, key=lambda box: (box.order.spec.qos == "latency", -box.unasked_for)):
             then, cpu_then, empty = self._seen.get(sandbox, (0, 0, False))
             now, container = time.monotonic(), self._runtime.containers.get(sandbox.id)
-            if not container or sandbox.idle_for < age or (empty and not short and now - then < sandbox.idle_for):
+            untouched = now - then < sandbox.unasked_for
+            if not container or sandbox.unasked_for < age or (empty and untouched and not short):
                 continue
             with contextlib.suppress(OSError):  # it may end meanwhile
                 cpu = container.group.cpu_seconds()
                 empty = container.group.memory() < WORTH_RECLAIMING
-                if not empty and now - then < sandbox.idle_for and cpu - cpu_then < (now - then) * QUIET:
+                if not empty and untouched and cpu - cpu_then < (now - then) * QUIET:
                     await slowly(container.group.reclaim)
                     empty = True
                 self._seen[sandbox] = now, cpu, empty

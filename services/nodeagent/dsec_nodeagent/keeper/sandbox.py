@@ -63,7 +63,7 @@ class Sandbox:
         self.pausing = Pausing(runner, self.report)
         self.violations = Violations(self.report, self._recorder.redact if self._recorder else bytes)
         self.lifetime: Lifetime | None = None
-        self._busy = 0
+        self._busy = self._requests = 0
         self._active = time.monotonic()
         self._gone: Error | None = None
 
@@ -71,6 +71,11 @@ class Sandbox:
     def idle_for(self) -> float:
         """A running command or an open request is activity. A background job or an entry point is not."""
         return 0 if self._busy else time.monotonic() - self._active
+
+    @property
+    def unasked_for(self) -> float:
+        """Unlike `idle_for`, this also grows while a spawned command runs that nobody waits for."""
+        return 0 if self._requests else time.monotonic() - self._active
 
     def _activity(self, change: int) -> None:
         self._busy += change
@@ -91,11 +96,13 @@ class Sandbox:
 
     async def handle(self, verb: str, payload: bytes) -> Reply:
         self._activity(+1)
+        self._requests += 1
         try:
             if self._gone:
                 raise self._gone
             return await self._dispatch(verb, payload)
         finally:
+            self._requests -= 1
             self._activity(-1)
 
     async def _dispatch(self, verb: str, payload: bytes) -> Reply:
