@@ -114,14 +114,18 @@ class Runtime:
         async with contextlib.AsyncExitStack() as undo:
             disk = await stock.take()
             undo.push_async_callback(self._recycle, disk)
-            job = f"{project}.{spec.job or ''}"[:200] + f".{self._keeper_id}"
-            group = self.tree.sandbox(spec.qos, job, sandbox_id, spec)
-            undo.callback(group.remove)
             blank = await self._blanks.take()
             undo.push_async_callback(self._end, blank)
             paths = self.lower(layers, frozen)
             arguments = (blank.pid, blank.first_id, paths, str(disk.path), spec.memory, cpus, [*SHELLS, f"{cwd}/."])
-            found, _ = await self.launcher.call("mount_root", arguments, [blank.user_namespace])
+            mounting = asyncio.create_task(self.launcher.call("mount_root", arguments, [blank.user_namespace]))
+            try:
+                await asyncio.sleep(0)  # so that the launcher mounts while we make the cgroups
+                job = f"{project}.{spec.job or ''}"[:200] + f".{self._keeper_id}"
+                group = self.tree.sandbox(spec.qos, job, sandbox_id, spec)
+                undo.callback(group.remove)
+            finally:
+                found, _ = await mounting
             undo.pop_all()
         # A moment later, so that the refill does not compete with this sandbox's first command.
         asyncio.get_running_loop().call_later(0.005, self._restock, stock)

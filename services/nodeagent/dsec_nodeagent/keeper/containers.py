@@ -125,4 +125,5 @@ class Containers:
             raise
         asyncio.get_running_loop().add_reader(container.blank.pidfd, lose, "its init process was killed from the host")
         container.expect_command()
+        await asyncio.sleep(0)  # the first command waits for that fork, so it goes before the rest of the start
         return runner
