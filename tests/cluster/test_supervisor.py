@@ -193,4 +193,5 @@ def test_a_cluster_whose_home_is_deleted_stops_by_itself(start_cluster):
     pids = processes(status)
     shutil.rmtree(cluster.home, ignore_errors=True)  # the cluster removes its sockets as it goes
     eventually(lambda: not alive(status["supervisor"]), 60)
+    shutil.rmtree(cluster.home, ignore_errors=True)  # what a service wrote during the first pass
     assert_gone(cluster, status, pids)

@@ -1,17 +1,21 @@
 """Lazy reads, the cache, faults and gc, on clusters that the tests may harm."""
 
+import base64
 import contextlib
 import hashlib
 import os
 import random
+import re
 import shutil
 import signal
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import dsec
+from dsec_imagefs import chunks
 from tests import host
 from tests.conftest import temporary
 from tests.imagefs.archives import entry, symlink, tar
@@ -267,6 +271,14 @@ def test_the_cache_keeps_to_its_limit_and_may_be_deleted_while_down(start_cluste
     data.check(data.sandbox(), *range(16))
 
 
+def profiled(cluster, layer):
+    """Bytes of the layer that a run has so far reported reading."""
+    log = b"".join(path.read_bytes() for path in cluster.home.glob("nats/**/*.blk"))
+    bitmaps = re.findall(rb'"layer":"%b","run":"[^"]*","bitmap":"([^"]*)"' % layer.encode(), log)
+    counts = [int.from_bytes(zlib.decompress(base64.b64decode(bitmap))).bit_count() for bitmap in bitmaps]
+    return max(counts, default=0) * chunks.MAX_SIZE
+
+
 def test_two_nodes_share_tags_first_uses_and_what_first_runs_read(start_cluster, tmp_path):
     cluster = start_cluster("--nodes", "2", seeded=False)
     client = with_busybox(cluster)
@@ -281,7 +293,7 @@ def test_two_nodes_share_tags_first_uses_and_what_first_runs_read(start_cluster,
     assert min(before) > MB / 2  # busybox was prefetched on both
     with data.sandbox() as first:
         data.check(first, 5)
-        eventually(lambda: any(b"catalog.touched" in path.read_bytes() for path in cluster.home.glob("nats/**/*.blk")))
+        eventually(lambda: profiled(cluster, data.info.layers[0]) >= 2 * MB)
         for sandbox in client.create_many(8, "busybox", layers=["profiled"]):
             sandbox.stop()
     eventually(lambda: all(1.9 * MB < size(cache) - old < 12 * MB for cache, old in zip(caches, before, strict=True)))
