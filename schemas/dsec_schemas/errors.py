@@ -18,10 +18,6 @@ class SandboxLost(InfrastructureError):
     """The platform lost the sandbox, with its processes and files."""
 
 
-class NotHere(InfrastructureError):
-    """A keeper cannot answer for this sandbox now, which is moving or has just ended. Ask lifecycle, and then again."""
-
-
 class NotFound(Error):
     """The sandbox, image, process or file does not exist, or has ended."""
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.harness import s3_server
-from dsec_common.stores import Span, open_store
 from dsec_imagefs import check
+from dsec_imagefs.stores import Span, open_store
 from dsec_schemas.errors import InvalidRequest
 from dsec_schemas.fields import new_id
 from tests.imagefs.usrbio_stand_in import Binding

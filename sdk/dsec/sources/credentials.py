@@ -9,9 +9,6 @@ from pathlib import Path
 from docker.auth import AuthConfig
 from docker.errors import DockerException
 
-ANONYMOUS = "DSEC_ANONYMOUS_PULLS"
-"""Set in a process that pulls for others, so that it lends them no login and no certificate of this machine's."""
-
 
 @dataclass(frozen=True)
 class Login:
@@ -38,7 +35,7 @@ def _files() -> Iterator[Path]:
 def find_login(host: str) -> Login:
     """Blocks, since a credential helper is a program."""
     problem = ""
-    for path in () if os.environ.get(ANONYMOUS) else _files():
+    for path in _files():
         try:
             settings = json.loads(path.read_bytes())
             # Kubernetes' pull secrets may have a user and a password with no `auth`, which docker-py would drop.
@@ -60,5 +57,4 @@ def certificates(host: str) -> tuple[list[Path], list[Path]]:
     """Further authorities, and the client's own certificates, each of which has its `.key` beside it."""
     folders = [base / "certs.d" / host for base in (_docker_home(), Path("/etc/docker"))]
     files = [path for folder in folders if os.access(folder, os.R_OK) for path in sorted(folder.iterdir())]
-    own = [] if os.environ.get(ANONYMOUS) else [path for path in files if path.suffix == ".cert"]
-    return [path for path in files if path.suffix == ".crt"], own
+    return [path for path in files if path.suffix == ".crt"], [path for path in files if path.suffix == ".cert"]

@@ -43,8 +43,8 @@ def _cluster(state: State, server: Server) -> dict[str, Any]:
 def configure(state: State, identity: Identity | None, authorization: dict[str, Any]) -> None:
     for number, server in enumerate(state.servers):
         settings = {"server_name": server.name, "listen": str(Address(server.host, server.port)), **authorization}
-        if isinstance(resolver := settings.get("resolver"), dict):
-            settings["resolver"] = {**resolver, "dir": str(programs.data_dir(state, number) / "accounts")}
+        accounts = programs.data_dir(state, number) / "accounts"
+        settings["resolver"] = {"type": "full", "dir": str(accounts), "interval": "2s"}
         if server.route_port:
             settings["cluster"] = _cluster(state, server)
         if server.route_port or not Address(server.host).is_loopback:

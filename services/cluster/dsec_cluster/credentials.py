@@ -37,10 +37,6 @@ def account(home: Path) -> str:
     return _authority(home).account.public
 
 
-def environment(state: State) -> dict[str, str]:
-    return {LOGIN: _authority(state.home).service()}
-
-
 def make_secret(home: Path) -> None:
     """A home keeps its secret, so that tokens and joined nodes outlive a restart."""
     if not (path := home / SECRET_FILE).exists():
@@ -60,7 +56,6 @@ def prepare(state: State) -> Credentials:
     server = {
         "operator": authority.operator_jwt(),
         "system_account": authority.system.public,
-        "resolver": {"type": "full", "dir": str(state.home / "nats/accounts"), "interval": "2s"},
         # No token is valid until the projects service says so. A server keeps what it has been told since.
         "resolver_preload": {
             authority.system.public: authority.system_jwt(),
@@ -69,4 +64,4 @@ def prepare(state: State) -> Credentials:
         "max_control_line": 8192,  # a login holds the token
         "authorization": {"timeout": 10},
     }
-    return Credentials(server, environment(state), {LOGIN: authority.node()})
+    return Credentials(server, {LOGIN: authority.service()}, {LOGIN: authority.node()})

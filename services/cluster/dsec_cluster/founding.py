@@ -75,7 +75,7 @@ class Founding:
             raise ClusterError(f"tokens would reach {listen} unencrypted; add --tls, or --no-tls if that is meant")
         known_as = addresses.advertised(state.options) if listen.ip and listen.ip.is_unspecified else listen.host
         state.http_url = f"{'https' if identity else 'http'}://{addresses.Address(known_as, listen.port)}"
-        variables = {"DSEC_HTTP_LISTEN": str(listen), "DSEC_HTTP_URL": state.http_url}
+        variables = {"DSEC_HTTP_LISTEN": str(listen)}
         return variables | ({"DSEC_TLS_CERT": identity.certificate, "DSEC_TLS_KEY": identity.key} if identity else {})
 
     def _prepare_to_join(self, url: str, credential: joining.Credential) -> dict[str, dict[str, str]]:

@@ -1,6 +1,5 @@
 """The HTTP server and its routes."""
 
-import asyncio
 import gc
 import socket
 import ssl
@@ -35,7 +34,7 @@ async def _serve(listener: socket.socket) -> None:
     await runner.setup()
     await web.SockSite(runner, listener, backlog=4096, ssl_context=tls).start()
     gc.freeze()
-    await asyncio.gather(app[callers.CALLERS].tidy())
+    await app[callers.CALLERS].tidy()
 
 
 def run(listener: socket.socket) -> None:

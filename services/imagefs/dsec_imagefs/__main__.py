@@ -10,7 +10,6 @@ from pydantic import ValidationError
 
 from dsec_common import bus as buses, projects, service
 from dsec_common.settings import Settings
-from dsec_common.stores import open_store
 from dsec_imagefs import events, janitor, reads
 from dsec_imagefs.api import Api
 from dsec_imagefs.cache import Cache
@@ -25,6 +24,7 @@ from dsec_imagefs.remote import Remote
 from dsec_imagefs.resolver import Resolver
 from dsec_imagefs.settings import ImageSettings
 from dsec_imagefs.storage import Storage
+from dsec_imagefs.stores import open_store
 from dsec_schemas.errors import Error
 from dsec_schemas.subjects import SYSTEM, held
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from dsec_common.stores import Span, Store, open_store
 from dsec_imagefs.blobs import BLOB_SIZE
+from dsec_imagefs.stores import Span, Store, open_store
 from dsec_schemas.errors import Error
 from dsec_schemas.fields import KIB, MIB, new_id
 

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 
 from dsec_common import metrics
 from dsec_common.service import background
-from dsec_common.stores import Span
 from dsec_imagefs import cache
 from dsec_imagefs.events import Layer
 from dsec_imagefs.index import Index, Location
 from dsec_imagefs.log import Log
 from dsec_imagefs.remote import Damage, Remote
+from dsec_imagefs.stores import Span
 from dsec_schemas.errors import Error, InfrastructureError, NotFound
 
 FETCHED = metrics.Counter("store_read_bytes", "Bytes of chunks read from the layer store.")

@@ -10,9 +10,9 @@ from typing import TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_before_delay, wait_random_exponential
 
 from dsec_common import metrics
-from dsec_common.stores import Span, Store
 from dsec_imagefs import events
 from dsec_imagefs.log import Log
+from dsec_imagefs.stores import Span, Store
 from dsec_schemas.errors import InfrastructureError, QuotaExceeded
 from dsec_schemas.subjects import SYSTEM
 

@@ -19,10 +19,10 @@ MAX_SHELLS = 64
 
 class ContainerRunner:
     def __init__(self, host: Host, machine: Machine, lineage: states.Lineage) -> None:
-        self._host, self.lineage = host, lineage
+        self._host, self._lineage = host, lineage
         self.machine, self._container = machine, machine.container
         self._looking_back = asyncio.Lock()
-        self.shells: dict[str, Shell] = {}
+        self._shells: dict[str, Shell] = {}
 
     async def prepare(self) -> None:
         """Check the user, make the working directory, and set the guards."""
@@ -32,7 +32,7 @@ class ContainerRunner:
             await process.run_call(machine, op, {"kind": "prepare", "path": "", "mode": None})
         if machine.spec.protect:
             await self._container.protect(machine.spec.protect)
-        if other := self.lineage.network_of:
+        if other := self._lineage.network_of:
             if other not in self._host.runtime.containers.values():
                 raise NotFound("the sandbox ended before its grader started")
             self._container.network = os.open(f"/proc/{other.blank.pid}/ns/net", os.O_RDONLY)
@@ -63,29 +63,29 @@ class ContainerRunner:
     async def _command(self, op: Operation, command: Command) -> Exit:
         if not (name := command.shell):
             return await process.run_command(self.machine, op, command)
-        if name not in self.shells:
-            if len(self.shells) >= MAX_SHELLS:
+        if name not in self._shells:
+            if len(self._shells) >= MAX_SHELLS:
                 raise QuotaExceeded(f"the sandbox already has {MAX_SHELLS} shells; close one")
-            self.shells[name] = Shell(self.machine)
-        return await self.shells[name].run(op, command)
+            self._shells[name] = Shell(self.machine)
+        return await self._shells[name].run(op, command)
 
     async def _look_back(self, op: Operation, action: Changes | Checkpoint | Sieve) -> None:
         if isinstance(action, Changes):
-            await states.compare(self._host.runtime, self.machine, self.lineage, op, action)
+            await states.compare(self._host.runtime, self.machine, self._lineage, op, action)
             return
         if isinstance(action, Sieve):
-            grader, sieved = await states.sieve(self._host.runtime, self.machine, self.lineage, op, action)
+            grader, sieved = await states.sieve(self._host.runtime, self.machine, self._lineage, op, action)
             op.violations += [("dropped", f"{path}: {reason}") for path, reason in sieved.steering.items()]
             sieved.checkpoint = self._host.hold(op, grader)
             op.print(0, sieved.model_dump_json().encode())
             return
-        shells = {shell.pid for shell in self.shells.values() if shell.pid}
-        self.lineage, child = await states.checkpoint(self._host.runtime, self.machine, self.lineage, action, shells)
+        shells = {shell.pid for shell in self._shells.values() if shell.pid}
+        self._lineage, child = await states.checkpoint(self._host.runtime, self.machine, self._lineage, action, shells)
         if action.kind == "fork":
             self._host.offer(op, child)
 
     async def close_shell(self, name: str) -> None:
-        if shell := self.shells.pop(name, None):
+        if shell := self._shells.pop(name, None):
             await shell.close()
 
     async def pause(self) -> int:
@@ -99,11 +99,11 @@ class ContainerRunner:
         self._container.group.kill()
 
     async def destroy(self) -> None:
-        for name in list(self.shells):
+        for name in list(self._shells):
             await self.close_shell(name)
         self.machine.close()
         await self._container.destroy()
-        self.lineage = states.Lineage()
+        self._lineage = states.Lineage()
 
 
 class Containers:

@@ -119,7 +119,7 @@ class Network:
     def __init__(self, router: Router, sandbox_id: str, order: Assigned, runner: Runner) -> None:
         self._guest = runner if isinstance(runner, Guest) else None
         self._router, self._id, self._order = router, sandbox_id, order
-        self.rules: list[str] = []
+        self._rules: list[str] = []
         self._down_until = -math.inf
         self._closed = self._used = False
         self.on_refusal: Callable[[str], object] = lambda _: None
@@ -139,7 +139,7 @@ class Network:
                 try:
                     await self._apply(rules)
                 except InfrastructureError:
-                    self.rules = rules
+                    self._rules = rules
                     raise
 
     async def _apply(self, rules: list[str]) -> None:
@@ -156,7 +156,7 @@ class Network:
             if self._guest:
                 self._guest.set_network_env(container.network_env)
             router.attached[self._id] = self
-        self.rules, self._down_until = rules, min(self._down_until, time.monotonic())
+        self._rules, self._down_until = rules, min(self._down_until, time.monotonic())
 
     async def _make_devices(self, closing: contextlib.ExitStack, container: Container) -> list[int]:
         if self._guest:
@@ -167,7 +167,7 @@ class Network:
 
     def mend(self) -> None:
         """The router has died."""
-        if self.rules:
+        if self._rules:
             self._down_until = math.inf
             background(self._mend())
 
@@ -176,12 +176,12 @@ class Network:
             await asyncio.sleep(RETRY)
             async with self._router.turn:
                 with contextlib.suppress(Error):
-                    await self._apply(self.rules)
+                    await self._apply(self._rules)
 
     def after(self, op: Operation, end: Exit) -> Exit:
         """Pass the rules on to a fork, and keep a command from being blamed for the router's death."""
         if op.action.kind == "fork":
-            self._router.inherited[op.holds] = self.rules
+            self._router.inherited[op.holds] = self._rules
         if self._used and op.command and end.code:
             self._router.check()
             if op.received < self._down_until:

@@ -38,15 +38,15 @@ def open_store(url: str) -> Store:
     """Each kind is imported only when it is asked for."""
     scheme, separator, rest = url.partition("://")
     if not separator or scheme == "file":
-        from dsec_common.stores.directory import DirectoryStore
+        from dsec_imagefs.stores.directory import DirectoryStore
 
         return DirectoryStore(Path(rest or url).absolute())
     if scheme == "3fs":
-        from dsec_common.stores.threefs import open_3fs
+        from dsec_imagefs.stores.threefs import open_3fs
 
         return open_3fs(Path("/", rest))
     if scheme == "s3":
-        from dsec_common.stores.s3 import S3Store
+        from dsec_imagefs.stores.s3 import S3Store
 
         return S3Store(url)
     raise InvalidRequest(f"a store is a directory, 3fs:///PATH or s3://BUCKET/PREFIX, not {scheme}://")

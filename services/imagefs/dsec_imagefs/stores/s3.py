@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 import obstore
 from obstore import exceptions, store
 
-from dsec_common.stores import Span
+from dsec_imagefs.stores import Span
 from dsec_schemas.errors import InvalidRequest
 
 

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dsec_common.stores import Span
+from dsec_imagefs.stores import Span
 
 _RESERVE = 256 * 2**20
 """An import stops short of filling the disk."""

@@ -11,8 +11,8 @@ from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 from typing import Any
 
-from dsec_common.stores import Span
-from dsec_common.stores.directory import DirectoryStore
+from dsec_imagefs.stores import Span
+from dsec_imagefs.stores.directory import DirectoryStore
 from dsec_schemas.errors import InvalidRequest
 
 _RINGS, _ENTRIES = 8, 32
