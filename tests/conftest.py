@@ -80,19 +80,23 @@ class Cluster:
     def status(self):
         return json.loads(self.cli("status", "--json").stdout)
 
-    def service(self, name, node=None):
+    def service(self, name, node=None, replica=0):
         """A service's entry in the status. Without `node`, the first of that name."""
         services = json.loads((self.home / "cluster.json").read_text())["services"]
-        return next(item for item in services if item["name"] == name and node in (None, item["node"]))
+        return next(
+            item
+            for item in services
+            if (item["name"], item["replica"]) == (name, replica) and node in (None, item["node"])
+        )
 
-    def kill(self, name, node=None, *, sig=signal.SIGKILL, wait=True):
+    def kill(self, name, node=None, *, replica=0, sig=signal.SIGKILL, wait=True):
         """Signal a service or the "supervisor", and return its pid.
 
         After SIGKILL or SIGTERM, `wait` waits until it has ended and, for a service, is ready again.
         """
 
         def current():
-            return self.status()["supervisor"] if name == "supervisor" else self.service(name, node)["pid"]
+            return self.status()["supervisor"] if name == "supervisor" else self.service(name, node, replica)["pid"]
 
         pid = current()
         assert pid and pid > 1, f"{name} is not running"
@@ -102,12 +106,12 @@ class Cluster:
             if wait and sig in (signal.SIGKILL, signal.SIGTERM):
                 assert select.select([pidfd], [], [], 60)[0], f"{name} did not end"
                 if name != "supervisor":
-                    self.wait_ready(name, node, replacing=pid)
+                    self.wait_ready(name, node, replica=replica, replacing=pid)
         return pid
 
-    def wait_ready(self, name, node=None, *, replacing=None):
+    def wait_ready(self, name, node=None, *, replica=0, replacing=None):
         deadline = time.monotonic() + 60
-        while not ((service := self.service(name, node))["ready"] and service["pid"] != replacing):
+        while not ((service := self.service(name, node, replica))["ready"] and service["pid"] != replacing):
             assert time.monotonic() < deadline, f"{name} did not come back"
             time.sleep(0.02)
 

@@ -4,14 +4,17 @@ import shutil
 import time
 from pathlib import Path
 
-from dsec.loadgen.guard import Overload as Overload, host_usage
+from dsec.loadgen.guard import Overload as Overload, host_usage, next_step
 
 MIN_DISK = 2 * 2**30
 
 
 def ramp(target: int) -> list[int]:
-    """100, 500, 1,000, then a thousand more each time, ending at `target`."""
-    return [step for step in (100, 500, *range(1000, target, 1000)) if step < target] + [target]
+    """The load generator's steps, ending at `target`."""
+    steps, step = [], 0
+    while (step := next_step(step)) < target:
+        steps.append(step)
+    return [*steps, target]
 
 
 class Guard:

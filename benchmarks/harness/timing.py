@@ -1,15 +1,15 @@
 """Timing work, alone and in parallel."""
 
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from dsec.loadgen import report
+
 
 def percentile(samples: Sequence[float], percent: float) -> float:
-    """By nearest rank, so it is always a time that was measured."""
-    return sorted(samples)[max(math.ceil(len(samples) * percent / 100) - 1, 0)]
+    return report.percentile(sorted(samples), percent)
 
 
 def timed(work: Callable[[], object]) -> float:

@@ -196,6 +196,11 @@ def parse(payload: bytes) -> AnyEvent:
     return _adapter().validate_json(payload)
 
 
+def concerns(event: dict[str, Any], sandbox_id: str) -> bool:
+    """Of an event as JSON."""
+    return sandbox_id in event["ids"] if "ids" in event else sandbox_id.startswith(f"{event['batch']}-")
+
+
 class ReadEvents(Message):
     """`lifecycle.events`: the project's events after a sequence number, or from now if that is -1."""
 

@@ -58,6 +58,11 @@ class Sandbox:
     problem: Problem | None = None
 
     @property
+    def placed_on(self) -> str | None:
+        """`node`, unless that is only the last one to refuse it and it waits for another."""
+        return None if self.phase == "queued" else self.node
+
+    @property
     def settled(self) -> bool:
         """Whether its create request has an outcome."""
         return self.started_at is not None or self.phase == "ended"

@@ -39,10 +39,6 @@ class Filters(TypedDict, total=False):
     until: float | None
 
 
-def concerns(record: Record, sandbox: str) -> bool:
-    return sandbox in record["ids"] if "ids" in record else sandbox.startswith(f"{record['batch']}-")
-
-
 class Selection:
     """Which records are wanted. It learns from them which belong to a job, so it must see them all, in order."""
 
@@ -73,7 +69,7 @@ class Selection:
             and (not self.types or record["type"] in self.types)
             and self.node in (None, record["node"])
             and (not self.job or record["batch"] in self._batches)
-            and (not self.sandbox or concerns(record, self.sandbox))
+            and (not self.sandbox or events.concerns(record, self.sandbox))
         )
 
     def request(self, after: int, follow: bool) -> events.ReadEvents:

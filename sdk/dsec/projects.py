@@ -1,7 +1,7 @@
 """`client.projects` and `client.tokens`. Changing either takes an admin token of the project, or of one above it."""
 
 import builtins
-from typing import TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from dsec.blocking import Blocking, blocking
 from dsec.connection import Connection
@@ -11,6 +11,7 @@ from dsec_schemas.projects import Role, Token
 from dsec_schemas.rights import Holder
 
 M = TypeVar("M", bound=wire.Model)
+P = TypeVar("P", requests.ProjectPage, requests.TokenPage)
 
 
 class QuotaOptions(TypedDict, total=False):
@@ -30,6 +31,14 @@ class _Desk:
         subject = subjects.projects(self._connection.project, self._connection.holder.id, verb)
         return (await self._connection.ask(subject, wire.build(requests.VERBS[verb], **fields), reply))[0]
 
+    async def _all(self, verb: str, reply: type[P], project: str | None) -> list[Any]:
+        items: list[Any] = []
+        while True:
+            page = await self._ask(verb, reply, project=project, after=len(items))
+            items += page.items
+            if not page.more:
+                return items
+
 
 class AsyncProjects(_Desk):
     async def create(self, name: str, *, parent: str | None = None, **quota: Unpack[QuotaOptions]) -> ProjectInfo:
@@ -43,12 +52,7 @@ class AsyncProjects(_Desk):
 
     async def list(self, under: str | None = None) -> builtins.list[ProjectInfo]:
         """A project and all below it, each after its parent."""
-        items: builtins.list[ProjectInfo] = []
-        while True:
-            page = await self._ask("list", requests.ProjectPage, project=under, after=len(items))
-            items += page.items
-            if not page.more:
-                return items
+        return await self._all("list", requests.ProjectPage, under)
 
     async def set_quota(self, name: str, **quota: Unpack[QuotaOptions]) -> ProjectInfo:
         """Change the limits given. A lower limit stops nothing that runs; it holds back what comes next."""
@@ -82,12 +86,7 @@ class AsyncTokens(_Desk):
 
     async def list(self, project: str | None = None) -> builtins.list[Token]:
         """The valid tokens of a project and of all below it, without their secrets."""
-        items: builtins.list[Token] = []
-        while True:
-            page = await self._ask("tokens", requests.TokenPage, project=project, after=len(items))
-            items += page.items
-            if not page.more:
-                return items
+        return await self._all("tokens", requests.TokenPage, project)
 
     async def revoke(self, token: str | Token) -> None:
         """By its id or its secret. Its connections are cut; its sandboxes stay with the project."""

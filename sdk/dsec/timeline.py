@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import AsyncIterable, Iterable
 
-from dsec.history import Rebuilt, Record, concerns
+from dsec.history import Rebuilt, Record
 from dsec_schemas.errors import NotFound
+from dsec_schemas.events import concerns
 from dsec_schemas.sandboxes import Phase
 from dsec_schemas.state import Sandbox
 from dsec_schemas.wire import Message, Model

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 
 import pytest
@@ -21,19 +20,8 @@ def replicated(request):
 
 
 def pid_of(cluster, name, replica):
-    services = json.loads((cluster.home / "cluster.json").read_text())["services"]
-    return next(
-        item["ready"] and item["pid"] for item in services if (item["name"], item["replica"]) == (name, replica)
-    )
-
-
-def send(cluster, name, replica, number):
-    pid = pid_of(cluster, name, replica)
-    assert pid > 1
-    with open(os.pidfd_open(pid), "rb") as pidfd:
-        assert pid_of(cluster, name, replica) == pid
-        signal.pidfd_send_signal(pidfd.fileno(), number)
-    return pid
+    service = cluster.service(name, replica=replica)
+    return service["ready"] and service["pid"]
 
 
 def working(cluster, name):
@@ -57,12 +45,12 @@ def test_a_standby_takes_over_from_a_stalled_lifecycle_which_then_gives_way(repl
     client = replicated.client()
     with client.create("python") as before:
         first = working(replicated, "lifecycle")
-        pid = send(replicated, "lifecycle", first, signal.SIGSTOP)
+        pid = replicated.kill("lifecycle", replica=first, sig=signal.SIGSTOP, wait=False)
         try:
             with client.create("python") as during:
                 assert {info.id for info in client.list()} == {before.id, during.id}
         finally:
-            send(replicated, "lifecycle", first, signal.SIGCONT)
+            replicated.kill("lifecycle", replica=first, sig=signal.SIGCONT, wait=False)
         eventually(lambda: pid_of(replicated, "lifecycle", first) not in (False, pid), 30)
         assert working(replicated, "lifecycle") == 1 - first
         assert [info.id for info in client.list()] == [before.id]
@@ -73,7 +61,7 @@ def test_the_death_of_any_server_loses_no_command_and_repeats_none(replicated):
     with client.create("python") as sandbox:
         for server in range(3):
             under_way = sandbox.spawn(f"sleep 0.5; echo {server} >>/n")
-            pid = send(replicated, "nats", server, signal.SIGKILL)
+            pid = replicated.kill("nats", replica=server, sig=signal.SIGKILL, wait=False)
             assert under_way.wait().ok
             with client.create("python") as other:
                 assert other.run("echo up").stdout == "up\n"

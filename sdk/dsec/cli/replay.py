@@ -35,7 +35,7 @@ def _row(sandbox: Sandbox) -> dict[str, Any]:
     return {
         "id": sandbox.id,
         "state": sandbox.phase,
-        "node": None if sandbox.phase == "queued" else sandbox.node,
+        "node": sandbox.placed_on,
         "image": spec.image,
         "job": spec.job,
         "key": spec.key,

@@ -73,10 +73,6 @@ class DsecEnvironment(BaseEnvironment):
         client, directory, name = shared.client(), self.environment_dir, self.task_env_config.docker_image
         network = self.options.build_network
 
-        async def look_up() -> tuple[str, ImageConfig]:
-            image = await shared.reference(name)
-            return image, await shared.image_config(image)
-
         async def build() -> tuple[str, ImageConfig]:
             tag = f"harbor/{shared.as_name(self.environment_name)}:{content}"
             try:
@@ -88,7 +84,7 @@ class DsecEnvironment(BaseEnvironment):
             return f"{tag}@{built.digest}", built.config
 
         if definition.should_use_prebuilt_docker_image(directory, docker_image=name, force_build=force_build):
-            return await _images.get((client, name), look_up)
+            return await _images.get((client, name), lambda: shared.look_up(name))
         content = await asyncio.to_thread(lambda: self.environment_id)
         return await _images.get((client, directory, content, force_build, *network), build)
 

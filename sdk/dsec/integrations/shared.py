@@ -65,10 +65,10 @@ async def reference(name: str) -> str:
     return name if name.startswith(SOURCES) or await client().images.first_use.existing(name) else f"docker://{name}"
 
 
-async def image_config(image: str) -> ImageConfig:
-    """Of a `reference`, which is imported if need be."""
-    images = client().images
-    return (await (images.first_use.image(image) if image.startswith("docker://") else images.get(image))).config
+async def look_up(name: str) -> tuple[str, ImageConfig]:
+    """Its `reference` and its config. It is imported if need be."""
+    images, image = client().images, await reference(name)
+    return image, (await (images.first_use.image(image) if image.startswith("docker://") else images.get(image))).config
 
 
 def merged(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from nats.js.errors import NotFoundError
 from dsec_lifecycle.journal import Journal
 from dsec_schemas import streams, subjects, wire
 from dsec_schemas.errors import NotFound
-from dsec_schemas.events import Claimed, EventPage, ReadEvents
+from dsec_schemas.events import Claimed, EventPage, ReadEvents, concerns
 from dsec_schemas.fields import new_id
 from dsec_schemas.sandboxes import LONG_POLL, PAGE, shard_of
 from dsec_schemas.trajectories import ReadSteps, StepPage
@@ -58,7 +58,7 @@ async def read_events(journal: Journal, project: str, request: ReadEvents) -> Ev
         event = orjson.loads(message.data)
         if (epoch := event.get("epoch")) not in epoch_ends:
             epoch_ends[epoch] = await _end_of_epoch(journal, epoch)
-        if after < epoch_ends[epoch] and (request.sandbox is None or _concerns(event, request.sandbox)):
+        if after < epoch_ends[epoch] and (request.sandbox is None or concerns(event, request.sandbox)):
             if "spec" in event:  # a variable may hold a secret
                 event["spec"] |= {name: dict.fromkeys(event["spec"][name], "...") for name in ("env", "secrets")}
             items.append({"sequence": after, **event})
@@ -77,10 +77,6 @@ async def _end_of_epoch(journal: Journal, epoch: int) -> float:
 
 def _shard(sandbox_id: str | None) -> int | str:
     return shard_of(sandbox_id) if sandbox_id and re.match("[0-9a-f]{2}", sandbox_id) else "*"
-
-
-def _concerns(event: dict[str, Any], sandbox_id: str) -> bool:
-    return sandbox_id in event["ids"] if "ids" in event else sandbox_id.startswith(f"{event['batch']}-")
 
 
 async def _next(journal: Journal, subject: str, first: int) -> RawStreamMsg | None:

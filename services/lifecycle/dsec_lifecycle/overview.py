@@ -221,7 +221,7 @@ def _member(sandbox: Sandbox, rank: float) -> Member:
         job=spec.job,
         key=spec.key,
         image=spec.image,
-        node=None if sandbox.phase == "queued" else sandbox.node,
+        node=sandbox.placed_on,
         created_at=sandbox.batch.created_at,
         started_at=sandbox.started_at,
         ended_at=sandbox.ended_at,

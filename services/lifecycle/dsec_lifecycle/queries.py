@@ -180,7 +180,7 @@ class Queries:
             labels=spec.labels,
             job=spec.job,
             key=spec.key,
-            node=None if sandbox.phase == "queued" else sandbox.node,
+            node=sandbox.placed_on,
             created_at=sandbox.batch.created_at,
             started_at=sandbox.started_at,
             ended_at=sandbox.ended_at,

@@ -43,8 +43,7 @@ async def image_of(service: compose.Service) -> tuple[str, ImageConfig]:
 
     async def provide() -> tuple[str, ImageConfig]:
         if not build:
-            image = await shared.reference(recipe)
-            return image, await shared.image_config(image)
+            return await shared.look_up(recipe)
         context = Path(build.context)
         tag = f"inspect/{shared.as_name(context.name)}:{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
         built = await client.images.build(
