@@ -1,6 +1,7 @@
 """The benchmarks' own logic, and one short run of them. No test here judges a timing."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -44,7 +45,8 @@ def test_an_advantage_above_one_is_always_better():
 
 def test_a_quick_run_measures_every_system_and_leaves_nothing(tmp_path):
     def cgroups():
-        return set(Path("/sys/fs/cgroup").rglob("dsec-docker-*"))
+        """Unlike `rglob`, a walk goes on when another test's cgroup vanishes under it."""
+        return {top for top, _, _ in os.walk("/sys/fs/cgroup") if Path(top).name.startswith("dsec-docker-")}
 
     before, path = cgroups(), tmp_path / "figures.json"
     command = [sys.executable, "-m", "benchmarks", "--quick", "create", "--json", path]
