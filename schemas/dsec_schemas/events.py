@@ -128,6 +128,17 @@ class Started(Report):
     keeper: int
 
 
+class Moved(Report):
+    """It is on `node` now. The keeper that held it on `source` writes this, once its own copy is gone."""
+
+    type: Literal["moved"] = "moved"
+    source: str
+    keeper: int
+    attempt: int
+    why: str | None = None
+    """Placement's reason for this node."""
+
+
 class Used(Report):
     """A keyed sandbox is about to run its first operation."""
 
@@ -178,6 +189,7 @@ AnyEvent = (
     | Closed
     | Refused
     | Started
+    | Moved
     | Used
     | Paused
     | Resumed

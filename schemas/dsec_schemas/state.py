@@ -7,6 +7,9 @@
 Any state may go straight to `ended`, which is final. An event that does not fit the state changes
 nothing, so applying one twice is harmless. Lifecycle applies its own events as it writes them and a
 node's as they arrive, so the rules give one result whichever of those two the log has first.
+
+A move changes a sandbox's node and not its state. An order to stop may cross it and so miss the
+sandbox: lifecycle then gives the order again, to the new node.
 """
 
 from collections import defaultdict
@@ -128,6 +131,9 @@ class State:
                 sandbox.violations += (event.kind,)
             case events.Graded():
                 sandbox.passed = event.passed
+            case events.Moved():
+                if sandbox.node == event.source and event.attempt > sandbox.attempt and sandbox.started_at is not None:
+                    sandbox.node, sandbox.keeper, sandbox.attempt = event.node, event.keeper, event.attempt
             case _ if sandbox.node != event.node or sandbox.phase == "ended":
                 pass
             case events.Stopping() if sandbox.phase == "queued":

@@ -93,6 +93,8 @@ def _text(record: Record) -> str:
             return f"{node} refused it: {record['reason']}."
         case "started":
             return f"{node} started it."
+        case "moved":
+            return f"It moved from node {record['source']}, which was drained. {_choice(record | {'attempt': 1})}"
         case "used":
             return "Its first operation began."
         case "paused":
@@ -143,6 +145,10 @@ class Teller:
             if self._cause == TURN and self._moments[-1].kind != "waiting":  # written once the wait has lasted a while
                 self._cause = record["reason"]
             self._wait_for(record["reason"], at)
+        elif kind == "moved":
+            if text == self._placed:
+                return
+            self._placed = text
         elif sandbox.phase == before:
             if kind in ("admitted", "assigned", "ended", "closed") or self._moments[-1].text == text:
                 return  # written twice, or too late to change anything

@@ -41,7 +41,8 @@ class Upkeep:
             self._old[KEEP_KEYED if batch.spec.key else KEEP].append((event.at, batch))
         if isinstance(event, events.Assigned):
             self._silence.setdefault(event.node, 0)
-        elif isinstance(event, events.Started):
+        elif isinstance(event, events.Started | events.Moved):
+            self._silence.setdefault(event.node, 0)
             self._keepers.setdefault(event.node, set()).add(event.keeper)
             if self._journal.live:
                 self._stop_strays(event)
@@ -50,10 +51,14 @@ class Upkeep:
                 if (sandbox := self._state.live.get(sandbox_id)) and sandbox.phase == "queued":
                     self._scheduler.requeue(sandbox)
 
-    def _stop_strays(self, event: events.Started) -> None:
-        """A node started what has since ended or gone elsewhere."""
+    def _stop_strays(self, event: events.Started | events.Moved) -> None:
+        """A node started what has since ended or gone elsewhere, or took in what its last node was told to stop."""
         live = self._state.live
-        if ids := [key for key in event.ids if key not in live or live[key].node != event.node]:
+        if isinstance(event, events.Moved):
+            ids = [key for key in event.ids if key not in live or live[key].phase == "stopping"]
+        else:
+            ids = [key for key in event.ids if key not in live or live[key].node != event.node]
+        if ids:
             self._journal.write(events.Stopping(project=event.project, batch=event.batch, node=event.node, ids=ids))
 
     async def hear(self, message: Msg) -> None:
