@@ -18,6 +18,10 @@ class SandboxLost(InfrastructureError):
     """The platform lost the sandbox, with its processes and files."""
 
 
+class Moving(InfrastructureError):
+    """The sandbox is on its way to another node. Send the request again, as the SDK does."""
+
+
 class NotFound(Error):
     """The sandbox, image, process or file does not exist, or has ended."""
 

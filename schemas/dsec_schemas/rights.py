@@ -48,6 +48,10 @@ class Holder(NamedTuple):
         """Its own, and then the runners' if it is not one of them."""
         return list(dict.fromkeys(subjects.scope(self.project, role) for role in (self.role, "run")))
 
+    @property
+    def runs_the_cluster(self) -> bool:
+        return (self.project, self.role) == (subjects.DEFAULT_PROJECT, "admin")
+
     def rights(self) -> Rights:
         publish = [subjects.projects(scope, self.id, "*") for scope in self.scopes]
         for scope in self.scopes:
@@ -59,6 +63,8 @@ class Holder(NamedTuple):
                 subjects.sandbox(scope, "*", "*"),
                 *(subjects.images(scope, verb) for verb in (_READ_IMAGES if self.role == "run" else (">",))),
             ]
+        if self.runs_the_cluster:
+            publish.append(subjects.nodes("*", "*"))
         return {
             "pub": {"allow": publish},
             "sub": {"allow": [f"{subjects.inbox(scope, self.id)}.>" for scope in self.scopes]},

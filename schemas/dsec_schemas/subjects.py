@@ -111,6 +111,19 @@ def node_images(node: str, verb: str) -> str:
     return f"dsec.{SYSTEM}.imagefs.{node}.{verb}"
 
 
+def nodes(node: str, verb: str) -> str:
+    """Requests of the cluster's administrator: to one node's agent, or to placement if `node` is `NO_NODE`."""
+    return f"dsec.{DEFAULT_PROJECT}.nodes.{node}.{verb}"
+
+
+RELOCATE = f"dsec.{SYSTEM}.placement.relocate"
+"""Asks placement where a sandbox of a drained node should go."""
+
+
+def agent(node: str, verb: str) -> str:
+    return f"dsec.{SYSTEM}.agent.{node}.{verb}"
+
+
 def keeper(node: str, keeper_id: int | str, verb: str) -> str:
     return f"dsec.{SYSTEM}.keeper.{node}.{keeper_id}.{verb}"
 

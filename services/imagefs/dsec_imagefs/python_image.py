@@ -7,12 +7,12 @@ import fcntl
 import hashlib
 import os
 import platform
-import pwd
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
+from dsec_common import user_cache
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.images import ImageConfig
 
@@ -40,7 +40,7 @@ rm -f etc/resolv.conf etc/hostname; touch etc/resolv.conf etc/hostname
 def tar(name: str = "python", packages: str = _PACKAGES) -> Path:
     """The files of Debian with these packages, built now if this user has never built them. Blocks."""
     recipe = hashlib.sha256(f"{_SUITE} {packages} {_TIDY}".encode()).hexdigest()[:12]
-    path = _cache_dir() / f"{name}-{platform.machine()}-{recipe}.tar"
+    path = user_cache.directory() / f"{name}-{platform.machine()}-{recipe}.tar"
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
@@ -55,14 +55,6 @@ def tar(name: str = "python", packages: str = _PACKAGES) -> Path:
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
     return path
-
-
-def _cache_dir() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    if not (base.is_absolute() and base.is_dir() and base.stat().st_uid == os.geteuid()):
-        base = Path(pwd.getpwuid(os.geteuid()).pw_dir) / ".cache"
-    (base / "dsec").mkdir(parents=True, exist_ok=True)
-    return base / "dsec"
 
 
 def _bootstrap(target: Path, packages: str, scratch: Path, lock: int) -> None:

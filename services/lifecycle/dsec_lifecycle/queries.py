@@ -128,7 +128,7 @@ class Queries:
 
     def _find(self, project: str, sandbox_id: str) -> Sandbox:
         sandbox = self._state.sandboxes.get(sandbox_id)
-        if not sandbox or sandbox.batch.project != project:
+        if not sandbox or project not in (sandbox.batch.project, subjects.SYSTEM):
             raise NotFound(f"there is no sandbox {sandbox_id}")
         return sandbox
 

@@ -24,6 +24,14 @@ class ContainerRunner:
         self._looking_back = asyncio.Lock()
         self._shells: dict[str, Shell] = {}
 
+    @property
+    def lineage(self) -> states.Lineage:
+        return self._lineage
+
+    @property
+    def shells(self) -> list[str]:
+        return list(self._shells)
+
     async def prepare(self) -> None:
         """Check the user, make the working directory, and set the guards."""
         machine = self.machine

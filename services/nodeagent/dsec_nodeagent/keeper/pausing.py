@@ -37,6 +37,13 @@ class Pausing:
                 self.since, self.resumed = None, time.monotonic()
                 await self._report(Resumed)
 
+    def unswitched(self) -> asyncio.Lock:
+        """While this is held, it is neither paused nor resumed."""
+        return self._switching
+
+    def end(self) -> None:
+        self._over = True
+
     async def bench(self) -> None:
         self.benched = asyncio.Event()
         await self.pause()
@@ -49,7 +56,7 @@ class Pausing:
 
     async def close(self) -> None:
         """Returns once no pause or resume is under way, and none will be."""
-        self._over = True
+        self.end()
         await self.unbench()
         async with self._switching:
             pass

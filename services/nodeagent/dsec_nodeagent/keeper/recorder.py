@@ -29,7 +29,7 @@ class Recorder:
         self._nats, self._project, self._sandbox_id = nats, project, sandbox_id
         longest_first = sorted(secrets.items(), key=lambda item: -len(item[1]))
         self._secrets = [(form, placeholder(name)) for name, value in longest_first if value for form in _forms(value)]
-        self._count = self._logged = 0
+        self._count = self.logged = 0
         self._running: dict[str, Step] = {}
         self._broken_off: dict[int, Step] = {}
 
@@ -73,6 +73,12 @@ class Recorder:
         running, broken_off = list(self._running.values()), list(self._broken_off.values())
         return Claim(claim=number, steps=self._count, running=running, broken_off=broken_off)
 
+    def go_on(self, claim: Claim, logged: int) -> None:
+        """From where another keeper had come to."""
+        self._count, self.logged = claim.steps, logged
+        self._running = {step.op: step for step in claim.running}
+        self._broken_off = {step.index: step for step in claim.broken_off}
+
     async def end(self, op: Operation, end: Exit | Error) -> None:
         """Returns once the step is in the log."""
         if not (begun := self._running.get(op.id)):
@@ -93,13 +99,13 @@ class Recorder:
         else:
             step.problem = wire.Problem.of(end)
             step.problem.message = self.redact(step.problem.message.encode()).decode()
-        if self._logged > MAX_SANDBOX and sum(map(len, parts)) > INLINE:
+        if self.logged > MAX_SANDBOX and sum(map(len, parts)) > INLINE:
             step.whole_input &= not parts[1]
             step.whole &= not (parts[2] or parts[3] or op.action.kind == "record")
             parts = [parts[0], b"", b"", b""]
         first, second, third, fourth = map(self.redact, parts)
         step.sizes, body = (len(first), len(second), len(third), len(fourth)), b"".join((first, second, third, fourth))
-        self._logged += len(body)
+        self.logged += len(body)
         try:
             if len(body) > INLINE:
                 chunks = (body[start : start + wire.CHUNK] for start in range(0, len(body), wire.CHUNK))

@@ -124,6 +124,10 @@ class Network:
         self._closed = self._used = False
         self.on_refusal: Callable[[str], object] = lambda _: None
 
+    @property
+    def rules(self) -> list[str]:
+        return self._rules
+
     async def start(self, on_refusal: Callable[[str], object]) -> None:
         self.on_refusal, order = on_refusal, self._order
         origin = self._router.host.origin(order)

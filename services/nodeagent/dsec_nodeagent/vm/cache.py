@@ -4,13 +4,13 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import pwd
 import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from dsec_common import user_cache
 from dsec_common.virtualization import SEARCH_PATH
 from dsec_schemas.errors import InfrastructureError
 
@@ -20,10 +20,7 @@ _GRACE = 600
 
 
 def directory() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    if not (base.is_absolute() and base.is_dir() and base.stat().st_uid == os.geteuid()):
-        base = Path(pwd.getpwuid(os.geteuid()).pw_dir) / ".cache"
-    (path := base / "dsec/vm").mkdir(0o700, parents=True, exist_ok=True)
+    (path := user_cache.directory() / "vm").mkdir(0o700, exist_ok=True)
     return path
 
 
