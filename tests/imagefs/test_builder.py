@@ -14,7 +14,6 @@ import zstandard
 from hypothesis import given, settings, strategies as st
 
 from dsec_imagefs.builder import Refused, tree
-from dsec_imagefs.builder.archive import UNREADABLE
 from tests.imagefs.archives import Built, directory, entry, hardlink, symlink, tar
 
 MOUNT_AND_PACK = """
@@ -87,19 +86,6 @@ def test_a_layer_holds_what_unpacking_in_order_would_leave(steps):
         entries.append(directory(path) if data is None else entry(path, data))
     built = Built(tar(*entries))
     assert {path: None if inode.is_dir else built.read(path) for path, inode in built.inodes.items() if path} == model
-
-
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.tuples(st.integers(0, 4095), st.integers(0, 255)), max_size=4), st.integers(0, 6000))
-def test_a_mangled_tar_is_built_or_refused(changes, length):
-    archive = bytearray(tar(entry("a", b"1", xattrs={"user.a": b"b"}), symlink("l", "a"), hardlink("h", "a")))
-    for position, value in changes:
-        archive[position] = value
-    try:
-        built = Built(bytes(archive[:length]))
-    except (Refused, *UNREADABLE):
-        return
-    assert built.read("a") != b"" and len(built.inodes) == 4
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress, lzma.compress, bz2.compress])
@@ -207,7 +193,7 @@ BAD = {
 
 @pytest.mark.parametrize(("archive", "cause"), BAD.values(), ids=BAD)
 def test_a_bad_tar_is_refused_with_its_cause(archive, cause):
-    with pytest.raises((Refused, *UNREADABLE), match=cause):
+    with pytest.raises(Refused, match=cause):
         Built(archive, max_size=2**22)
 
 

@@ -22,7 +22,7 @@ _FLAGS = {
     "COPY": ("from", "chown", "chmod", "link"),
     "ADD": ("chown", "chmod", "link", "checksum"),
 }
-_DIRECTIVE = re.compile(r"[ \t]*#[ \t]*(syntax|escape|check)[ \t]*=[ \t]*(\S+).*\n", re.IGNORECASE)
+_DIRECTIVE = re.compile(r"[ \t]*#[ \t]*(syntax|escape|check)[ \t]*=[ \t]*(\S++).*\n", re.IGNORECASE)
 
 
 class Heredoc(NamedTuple):

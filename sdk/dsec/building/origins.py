@@ -19,7 +19,7 @@ from dsec.building.patterns import matcher
 from dsec.files import AsyncFiles
 from dsec.image_pack import Item
 from dsec.sources import bundles
-from dsec_schemas import tree
+from dsec_schemas import tars, tree
 from dsec_schemas.errors import FileNotFound, InfrastructureError, InvalidRequest, NotFound
 from dsec_schemas.wire import CHUNK
 
@@ -144,8 +144,9 @@ def unpacked(path: str, stack: contextlib.ExitStack) -> list[Item] | None:
                 yield from iter(lambda: file.read(CHUNK), b"")
 
     try:
-        archive = stack.enter_context(tarfile.open(path))  # noqa: SIM115
-    except bundles.UNREADABLE:
+        with bundles.readable():
+            archive = stack.enter_context(tarfile.open(path, tarinfo=tars.Member))  # noqa: SIM115
+    except InvalidRequest:
         with open(path, "rb") as file:
             if file.read(len(_ZSTD)) == _ZSTD:
                 raise InvalidRequest(

@@ -1,27 +1,38 @@
 """Docker's wildcards: those of Go's `filepath.Match`, and in `.dockerignore` also `**`."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
 
 from dsec_schemas.errors import InvalidRequest
 
+MAX_LENGTH, MAX_DEEP = 4096, 4
 SPECIAL = re.compile(r"[*?\[\\]")
 _TOKEN = re.compile(r"\*\*/?|\[(?:\\.|[^]\\])+\]|\\?.", re.DOTALL)
 _PLAIN = {"*": "[^/]*", "?": "[^/]", "[": "("}
 """A class that is never closed becomes a group that is never closed, and so an error."""
+_FIRST = "(?>[^/]*?"
+"""What lies between two stars matches once, at its first place: trying every other takes exponential time."""
 _IN_CLASS = re.compile(r"(?:\\(.)|(.))(?:-\\?(.))?", re.DOTALL)
 
 
 @functools.lru_cache(4096)
 def matcher(pattern: str, *, deep: bool = False) -> Callable[[str], object]:
     """With `deep`, `**` stands for any number of directories."""
+    if len(pattern) > MAX_LENGTH or (deep and pattern.count("**") > MAX_DEEP):
+        raise InvalidRequest(f"a pattern has at most {MAX_LENGTH} characters and {MAX_DEEP} '**': {pattern[:200]!r}")
     tokens = _TOKEN.findall(pattern)
     parts = [_translate(token, deep) for token in tokens]
     if deep and tokens[-1] == "**":
         parts[-1] = ".*"
     if deep and tokens[0] == "**" and not SPECIAL.search(pattern, 2):  # `**.log` is any path that ends so
         parts[0] = ".*"
+    stars = [place for place, token in enumerate(tokens) if token.startswith("*")]
+    for star, following in itertools.pairwise(stars):
+        if parts[following] == _PLAIN["*"] and parts[star] == _PLAIN["*"]:
+            parts[star] = _FIRST
+            parts[following - 1] += ")"
     try:
         return re.compile("".join(parts), re.DOTALL).fullmatch
     except re.error:

@@ -1,12 +1,11 @@
 """Quotes, escapes and variables in a Dockerfile's words. The parser leaves them in."""
 
-import fnmatch
 import re
 from collections.abc import Mapping
 
 from dsec_schemas.errors import InvalidRequest
 
-MAX_LENGTH, _MAX_NESTING = 2**20, 32
+MAX_LENGTH, _MAX_NESTING, _MAX_PATTERN = 2**20, 32, 255
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9]+")
 _OPERATOR = re.compile(r":?[-+?]|##?|%%?|\}")
 
@@ -79,16 +78,18 @@ class _Reader:
                 return other if is_set else ""
             case "?" if not is_set:
                 raise InvalidRequest(f"{name}: {other or 'it must be set'}")
+            case "#" | "%" if len(other) > _MAX_PATTERN:
+                raise InvalidRequest(f"the pattern in {self._word[:200]} has more than {_MAX_PATTERN} characters")
             case "#" | "%":
                 return _trim(value, other, operator)
         return value
 
 
 def _trim(value: str, pattern: str, operator: str) -> str:
-    lengths = range(len(value) + 1)
-    for length in reversed(lengths) if len(operator) == 2 else lengths:
-        cut = length if "#" in operator else len(value) - length
-        gone, kept = (value[:cut], value[cut:]) if "#" in operator else (value[cut:], value[:cut])
-        if fnmatch.fnmatchcase(gone, pattern):
-            return kept
-    return value
+    """As in Docker, only `*` and `?` are special. What lies between two stars matches once, at its first place."""
+    step = 1 if "#" in operator else -1
+    first, *rest = (re.escape(part).replace(r"\?", ".") for part in pattern[::step].split("*"))
+    between = "".join(f"(?>.*?{part})" for part in rest[:-1])
+    last = "".join((".*" if len(operator) == 2 else ".*?") + part for part in rest[-1:])
+    gone = re.match(first + between + last, value[::step], re.DOTALL)
+    return value[::step][gone.end() :][::step] if gone else value

@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import errno
 import gzip
 import lzma
 import os
@@ -9,18 +10,15 @@ import posixpath
 import stat
 import tarfile
 import tempfile
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 from dsec.image_layers import read_ahead
+from dsec_schemas import tars
 from dsec_schemas.errors import InvalidRequest
 from dsec_schemas.fields import GIB
 from dsec_schemas.wire import CHUNK
-
-UNREADABLE = (tarfile.TarError, lzma.LZMAError, zlib.error, gzip.BadGzipFile, EOFError, ValueError, RecursionError)
-"""What `tarfile` and the decompressors raise on bad input."""
 
 _MAX_ENTRIES, _MAX_LINKS = 100_000, 8
 _MAX_RATIO = 100
@@ -92,7 +90,7 @@ class Tar:
         self._file = file
         self._members: dict[str, tarfile.TarInfo] = {}
         file.seek(0)
-        with readable(), tarfile.TarFile(fileobj=file) as archive:
+        with readable(), tarfile.TarFile(fileobj=file, tarinfo=tars.Member) as archive:
             for count, member in enumerate(archive):
                 if count == _MAX_ENTRIES:
                     raise InvalidRequest(f"the archive has more than {_MAX_ENTRIES:,} entries, so it is no saved image")
@@ -121,7 +119,9 @@ class Tar:
 def readable() -> Iterator[None]:
     try:
         yield
-    except (*UNREADABLE, MemoryError, OverflowError) as error:
+    except (*tars.UNREADABLE, MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a seek to nowhere
+            raise
         raise InvalidRequest(f"it is damaged, or not a tar file that is plain, gzip, xz or bzip2 ({error})") from None
 
 

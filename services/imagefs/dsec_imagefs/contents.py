@@ -4,6 +4,7 @@ import functools
 import stat
 import tarfile
 from collections.abc import AsyncIterator, Iterator
+from decimal import Decimal
 
 from dsec_imagefs import cache, chunks
 from dsec_imagefs.builder.tree import KINDS, OPAQUE_MARKER, PAX_XATTR, WHITEOUT
@@ -32,7 +33,7 @@ async def as_tar(fetcher: Fetcher, digest: str) -> AsyncIterator[bytes]:
     index = await fetcher.index(digest)
     streams = Streams(fetcher.cache.limit)
     last = -1, b""
-    for member, address in _members(metadata(index)):
+    for member, address in members(metadata(index)):
         yield member.tobuf(tarfile.PAX_FORMAT, "utf-8")
         start = address * BLOCK
         for number in index.covering(start, member.size) if member.size else ():
@@ -60,7 +61,7 @@ def _text(raw: bytes) -> str:
     return raw.decode("utf-8", "surrogateescape")
 
 
-def _members(layer: Metadata) -> Iterator[tuple[tarfile.TarInfo, int]]:
+def members(layer: Metadata) -> Iterator[tuple[tarfile.TarInfo, int]]:
     """Each entry, and the block where its content starts."""
     first_names: dict[int, str] = {}
     for path, number, inode in layer.walk():
@@ -84,8 +85,8 @@ def _member(name: str, inode: Inode) -> tarfile.TarInfo:
     member.mtime, nanoseconds = divmod(inode.mtime_ns, 10**9)
     member.linkname = _text(inode.target)
     headers = {PAX_XATTR + _text(key): _text(value) for key, value in inode.own_xattrs.items()}
-    if nanoseconds and member.mtime >= 0:
-        headers["mtime"] = f"{member.mtime}.{nanoseconds:09}"
+    if nanoseconds:
+        headers["mtime"] = f"{Decimal(inode.mtime_ns).scaleb(-9):f}"
     member.pax_headers = headers
     if member.isreg():
         member.size = inode.size

@@ -1,10 +1,11 @@
 """The events that the catalog is folded from. Each belongs to the project in its subject."""
 
 import time
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
+from dsec_schemas import stored
 from dsec_schemas.fields import new_id
 from dsec_schemas.images import ImageConfig, LayerInfo
 from dsec_schemas.wire import Message, Model, Problem
@@ -127,4 +128,4 @@ class Joined(Event):
 
 
 AnyEvent = Writing | Written | Held | Tagged | Untagged | Swept | Damaged | Touched | Claimed | Released | Joined
-parse = TypeAdapter[AnyEvent](Annotated[AnyEvent, Field(discriminator="kind")]).validate_json
+parse = stored.Reader[AnyEvent]("an event of the image catalog", AnyEvent, "kind")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from dsec_imagefs import chunks
 from dsec_imagefs.erofs import round_up
+from dsec_schemas import stored
 
 _MAGIC = b"dseclayr"
 _VERSION = 1
@@ -41,18 +42,23 @@ class Row(NamedTuple):
 
 class Index:
     def __init__(self, data: bytes) -> None:
-        magic, version, count, names = _HEADER.unpack_from(data)
-        if (magic, version) != (_MAGIC, _VERSION):
-            raise chunks.Corrupt(f"not a layer index of format {_VERSION}")
+        """The caller has checked its SHA-256, so the columns' values are not checked one by one."""
+        if not data.startswith(_MAGIC) or len(data) < _HEADER.size:
+            raise chunks.Corrupt("not a layer's index")
+        _, version, count, names = _HEADER.unpack_from(data)
+        if version != _VERSION:
+            raise stored.other_format("a layer's index", version, _VERSION)
         self.data = data
         self.count: int = count
         widths = [_HEADER.size, _ID * count, 8 * count, *[4 * count] * 4, names]
         bounds = [*itertools.accumulate(widths), len(data)]
+        if not count or bounds[-2] > len(data):
+            raise chunks.Corrupt("a layer's index is cut short")
         ids, ends, *columns, blobs, self._frames = (memoryview(data)[a:b] for a, b in itertools.pairwise(bounds))
         self._ids = ids
         self._ends = ends.cast("Q")
         self._blob, self._offset, self._length, self._crc = (column.cast("I") for column in columns)
-        self.blobs = bytes(blobs).decode().split("\n")
+        self.blobs = bytes(blobs).decode(errors="replace").split("\n")
         self.size = round_up(self._ends[-1], _PADDING)
         """Of the layer as a file. Past the last chunk it holds zeros."""
 

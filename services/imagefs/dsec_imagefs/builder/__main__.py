@@ -42,14 +42,18 @@ def confine(empty_directory: str) -> None:
 
 
 def build(job: Job, source: BinaryIO, out: BinaryIO, threads: int) -> Report:
+    """Whatever is wrong with the tar, this raises `Refused`."""
+
     def emit(chunk: chunks.Chunk, kind: int = DATA) -> None:
         out.write(RECORD.pack(kind, chunk.id, chunk.size, len(chunk.frame)) + chunk.frame)
 
-    archive = Archive(source, job)
-    chunker = Chunker(emit, threads)
-    tree = Tree(job)
-    for member in archive:
-        tree.add(member, lambda file: chunker.add(archive.reader(file), file.size))
+    chunker, tree = Chunker(emit, threads), Tree(job)
+    try:
+        archive = Archive(source, job)
+        for member in archive:
+            tree.add(member, lambda file: chunker.add(archive.reader(file), file.size))
+    except UNREADABLE as error:
+        raise Refused(f"it is damaged, cut short or not a tar archive ({error})") from None
     chunker.finish()
     for chunk in chunks.pack_metadata(*serialize(tree.root, chunker.next_block)):
         emit(chunk, METADATA)
@@ -71,8 +75,6 @@ def main() -> None:
             report = Report(refusal=str(error))
         except MemoryError:
             report = Report(refusal="its headers need more than 4 GiB of memory")
-        except UNREADABLE as error:
-            report = Report(refusal=f"it is damaged, cut short or not a tar archive ({error})")
         text = json.dumps(report).encode()
         out.write(RECORD.pack(REPORT, b"", 0, len(text)) + text)
     os._exit(0)  # freeing a large tree takes a while

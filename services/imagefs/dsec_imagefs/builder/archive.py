@@ -4,38 +4,24 @@ import bz2
 import hashlib
 import io
 import lzma
-import struct
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, Self, cast
+from typing import Any, BinaryIO, cast
 
 import zstandard
 from isal import igzip, isal_zlib
 
 from dsec_imagefs.builder import Job, Refused
+from dsec_schemas import tars
 
-UNREADABLE: tuple[type[Exception], ...] = (
-    tarfile.TarError,
-    zstandard.ZstdError,
-    lzma.LZMAError,
-    cast(type[Exception], isal_zlib.error),
-    zlib.error,
-    struct.error,
-    EOFError,
-    OSError,
-    ValueError,
-    IndexError,
-    OverflowError,
-    RecursionError,
-)
-"""What the decompressors and `tarfile` raise on bad input."""
+UNREADABLE = (*tars.UNREADABLE, OSError, zstandard.ZstdError, cast(type[Exception], isal_zlib.error))
 
 _BUFFER = 2**18
-_MAX_HEADER = 2**20
+_ZSTD = (b"\x28\xb5\x2f\xfd", *(bytes([first]) + b"\x2a\x4d\x18" for first in range(0x50, 0x60)))
+"""A frame, or one to skip, with which pzstd begins."""
 _DECOMPRESSORS: dict[bytes | tuple[bytes, ...], Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": lambda file: igzip.IGzipFile(fileobj=file, mode="rb"),  # type: ignore[no-untyped-call]
-    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+    _ZSTD: lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
     b"\xfd7zXZ\0": lzma.LZMAFile,
     tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.BZ2File,
 }
@@ -90,24 +76,12 @@ class _Forward:
 
     def read(self, size: int) -> bytes:
         """Some image builders leave out the last padding and the end marker. A digest vouches for those."""
-        if not 0 <= size <= _MAX_HEADER:
-            raise Refused(f"an entry's header has {size:,} bytes; the limit is {_MAX_HEADER:,}")
+        if not 0 <= size <= tars.MAX_HEADER:
+            raise Refused(f"an entry's header has {size:,} bytes; the limit is {tars.MAX_HEADER:,}")
         if not self._lenient:
             return self.exactly(size)
         self._position += size
         return self._file.read(size).ljust(size, b"\0")
-
-
-class _Member(tarfile.TarInfo):
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        """`tarfile` would take a damaged header for the end of the archive."""
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise EOFError(error) from None
 
 
 class Archive:
@@ -120,7 +94,7 @@ class Archive:
                 self._streams.append(_Measured(decompressor(io.BufferedReader(self._streams[0])), job))
         self._plain = io.BufferedReader(self._streams[-1], _BUFFER)
         self._file = _Forward(self._plain, lenient=job.source is not None)
-        self._tar = tarfile.TarFile(fileobj=cast(BinaryIO, self._file), tarinfo=_Member, encoding="utf-8")
+        self._tar = tarfile.TarFile(fileobj=cast(BinaryIO, self._file), tarinfo=tars.Member, encoding="utf-8")
 
     def __iter__(self) -> Iterator[tarfile.TarInfo]:
         while member := self._tar.next():

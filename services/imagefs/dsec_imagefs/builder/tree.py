@@ -15,6 +15,7 @@ MAX_ENTRIES = 2_000_000
 MAX_METADATA = 256 * 2**20
 """Bytes of names, link targets and xattrs. Every node that mounts a layer holds them in memory."""
 _MAX_PATH, _MAX_NAME, _MAX_XATTRS, _MAX_LINK_DEPTH = 4095, 255, 65535, 40
+_MAX_DEPTH = 4096
 
 WHITEOUT, OPAQUE_MARKER, PAX_XATTR = b".wh.", b".wh..wh..opq", "SCHILY.xattr."
 _HOLDS_WHITEOUTS = b"trusted.overlay.origin"
@@ -73,7 +74,7 @@ class Tree:
         inode = self._linked(member) if member.islnk() else self._inode(member)
         if member.isreg():
             self._size += erofs.round_up(member.size)
-            if member.size < 0 or self._size > self._job.max_size:
+            if self._size > self._job.max_size:
                 raise too_large(self._job)
             inode.size, inode.address = member.size, store(member)
         old = parent.children.get(name)
@@ -137,6 +138,8 @@ class Tree:
                 self._put(trail[-1], name, child := erofs.implied_directory())
             if child.is_dir:
                 trail.append(child)
+                if len(trail) > _MAX_DEPTH:
+                    raise Refused(f"its links lead more than {_MAX_DEPTH:,} directories deep")
             elif child.target and followed < _MAX_LINK_DEPTH:
                 followed += 1
                 pending += child.target.split(b"/")[::-1]
@@ -168,7 +171,7 @@ class Tree:
                 raise Refused(f"the link {member.name[:200]!r} has an empty, overlong or malformed target")
             self._weigh(inode.target)
         elif kind in (stat.S_IFCHR, stat.S_IFBLK):
-            major, minor = member.devmajor & 0xFFF, member.devminor & 0xFFFFF
+            major, minor = member.devmajor, member.devminor
             inode.address = minor & 0xFF | major << 8 | (minor & ~0xFF) << 12
         return inode
 
@@ -186,10 +189,8 @@ class Tree:
 
 def _mtime_ns(member: tarfile.TarInfo) -> int:
     seconds = member.mtime
-    if not abs(seconds) < 2**40:
-        return 0
-    if isinstance(seconds, int):
-        return seconds * 10**9
+    if isinstance(seconds, int) or not seconds:
+        return int(seconds) * 10**9
     exact = int(Decimal(member.pax_headers["mtime"]) * 10**9)  # a float is too coarse
     return 0 if exact == erofs.IMPLIED else exact
 

@@ -110,7 +110,7 @@ class Index:
             if response.headers.get("Content-Type", "").startswith(_JSON):
                 return [_from_json(item, response.url) for item in orjson.loads(response.content)["files"]]
             (page := _Page(response.url)).feed(response.content.decode())
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise OSError(f"the page of {package} cannot be read: {error!r}") from None
         return page.files
 

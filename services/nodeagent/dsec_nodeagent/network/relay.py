@@ -5,6 +5,7 @@ import contextlib
 import re
 import socket
 import ssl
+import sys
 from collections.abc import Callable
 
 from dsec_nodeagent.network.devices import BUFFER
@@ -21,18 +22,27 @@ _reader = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 _reader.sni_callback = lambda _, name, __: _seen.append(name) if name else None
 
 
+def _seen_in_error(unraisable: "sys.UnraisableHookArgs") -> None:
+    """`ssl` has no other way to report a name that is not ASCII, and by default each would go in the node's log."""
+    if isinstance(unraisable.exc_value, UnicodeDecodeError):
+        _seen.append(unraisable.exc_value.object.decode("latin-1"))
+
+
 def hosts_asked_for(greeting: bytes) -> list[str] | None:
     """The server name of TLS or the `Host` of HTTP. None if more must come first."""
     if greeting and _TLS_HANDSHAKE.startswith(greeting[:2]):
         _seen.clear()
         incoming = ssl.MemoryBIO()
         incoming.write(greeting)
+        usual, sys.unraisablehook = sys.unraisablehook, _seen_in_error
         try:  # it has no certificate, so it gives up once it has read the hello
             _reader.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True).do_handshake()
         except ssl.SSLWantReadError:
             return None
         except ssl.SSLError:
             pass
+        finally:
+            sys.unraisablehook = usual
         names = _seen
     elif _REQUEST.match(greeting):
         if not (end := re.search(rb"\n\r?\n", greeting)):
