@@ -37,22 +37,30 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` to its end. An interruption, such as Ctrl-C, cancels it and lets it clean up."""
     loop = _loop()
     finished: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+    cancelled: SimpleQueue[object] = SimpleQueue()
     started: list[asyncio.Task[T]] = []
+
+    def done(task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # an interrupted caller never asks for it, which asyncio would report
+        finished.put(task)
 
     def start() -> None:
         started.append(loop.create_task(work))
-        started[0].add_done_callback(finished.put)
+        started[0].add_done_callback(done)
 
     def cancel() -> None:
-        if not started[0].cancel():
-            finished.put(started[0])
+        if not started:
+            start()
+        started[0].add_done_callback(cancelled.put)
+        started[0].cancel()
 
-    loop.call_soon_threadsafe(start)
     try:
+        loop.call_soon_threadsafe(start)
         task = finished.get()
     except BaseException:
         loop.call_soon_threadsafe(cancel)
-        finished.get()
+        cancelled.get()
         raise
     return task.result()
 
