@@ -8,6 +8,7 @@ import sys
 import click
 
 from dsec_schemas.errors import Error
+from dsec_schemas.importing import without_aiohttp
 
 COMMANDS = {
     "up": ("cluster", "Start a local cluster."),
@@ -75,12 +76,12 @@ def _interrupt(number: int, _frame: object) -> None:
 
 
 def main() -> None:
-    sys.modules["aiohttp"] = None  # type: ignore[assignment]  # nats-py would load it, for WebSockets
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
     try:
-        dsec(prog_name="dsec")
+        with without_aiohttp():
+            dsec(prog_name="dsec")
     except (Error, OSError) as error:
         cause = (
             f"{os.fsdecode(error.filename)}: {error.strerror}"

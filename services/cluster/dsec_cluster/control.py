@@ -9,7 +9,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from dsec_cluster import ClusterError, doctor, programs
 from dsec_cluster.state import Options, State, invoker, make_directory, open_private, supervisor_pid
 from dsec_cluster.supervisor import LISTENING, READY, STOP_SIGNALS
 from dsec_cluster.teardown import teardown
+from dsec_schemas.importing import without_aiohttp
 
 NOTIFY_SOCKET = "NOTIFY_SOCKET"
 NOT_INHERITED = ("DSEC_TOKEN", "DSEC_CA", "DSEC_CREDENTIAL", NOTIFY_SOCKET)
@@ -67,8 +67,8 @@ def _launch(state: State, variables: dict[str, str]) -> subprocess.Popen[bytes]:
 
 
 def _start(home: Path, options: Options, credential: str | None) -> subprocess.Popen[bytes]:
-    sys.modules["aiohttp"] = None  # type: ignore[assignment]  # nats-py would load it, for WebSockets
-    from dsec_cluster.founding import Founding  # needs the [node] extra, which the doctor has only now found
+    with without_aiohttp():
+        from dsec_cluster.founding import Founding  # needs the [node] extra, which the doctor has only now found
 
     _clear(home)
     founding = Founding(home, options)

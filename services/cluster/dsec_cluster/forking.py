@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from dsec_common import linux
+from dsec_schemas.importing import without_aiohttp
 
 SHARED = ("dsec_common.broker", "dsec_common.standby", "dsec_common.event_log", "dsec_schemas.state")
 _PR_SET_NAME = 15
@@ -19,12 +20,9 @@ _READY_FD = 3
 
 def preload() -> None:
     """The caller must have no thread, now or later."""
-    sys.modules["aiohttp"] = None  # type: ignore[assignment]  # nats-py would load it, for WebSockets
-    try:
+    with without_aiohttp():
         for module in SHARED:
             importlib.import_module(module)
-    finally:
-        del sys.modules["aiohttp"]
     gc.collect()
     gc.freeze()  # a child's collections would write to every shared page
 
