@@ -9,6 +9,7 @@ import pkgutil
 import signal
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import click
@@ -19,17 +20,29 @@ from benchmarks.harness.bench import SYSTEMS, Bench
 from benchmarks.harness.guard import Overload
 
 MEASURES = [module.name for module in pkgutil.iter_modules(measures.__path__)]
+USUAL = (*(name for name in MEASURES if name not in ("density", "soak")), "density")
+"""`density` is last: until a reboot, each new memory cgroup pays for the most file systems that the host held."""
 
 
-def _measure(bench: Bench, names: tuple[str, ...], figures: list[report.Figure]) -> None:
+def _measure(bench: Bench, names: tuple[str, ...], figures: list[report.Figure]) -> list[str]:
+    """Returns the measures that failed. The others go on, since a whole run is long."""
+    failed = []
     click.echo("Preparing the image...", err=True)
     bench.prepare()
     for name in names:
         module = importlib.import_module(f"{measures.__name__}.{name}")
         for system in bench.systems:
-            for figure in getattr(module, system, lambda _: ())(bench):
-                figures.append(figure)
-                click.echo(f"{figure.measure} | {figure.system}: {report.number(figure.value)} {figure.unit}", err=True)
+            try:
+                for figure in getattr(module, system, lambda _: ())(bench):
+                    figures.append(figure)
+                    value = f"{report.number(figure.value)} {figure.unit}"
+                    click.echo(f"{figure.measure} | {figure.system}: {value} ({figure.basis})", err=True)
+            except Overload:
+                raise
+            except Exception:
+                traceback.print_exc()
+                failed.append(f"{name} ({system})")
+    return failed
 
 
 @click.command()
@@ -47,7 +60,7 @@ def main(
     work: Path | None,
     json_path: Path | None,
 ) -> None:
-    """Measure dsec beside Docker and bubblewrap: every measure, or those named."""
+    """Measure dsec beside Docker and bubblewrap: those named, or every measure but `soak`."""
     if os.geteuid():
         raise click.ClickException("benchmarks start a Docker daemon, so they need root: use `make bench`")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -56,7 +69,8 @@ def main(
         work = work or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dsec-bench-", dir="/var/tmp")))
         work.mkdir(parents=True, exist_ok=True)
         try:
-            _measure(Bench(work.resolve(), quick, systems or SYSTEMS, count), names or tuple(MEASURES), figures)
+            if failed := _measure(Bench(work.resolve(), quick, systems or SYSTEMS, count), names or USUAL, figures):
+                raise click.ClickException(f"these failed: {', '.join(failed)}")
         except Overload as reason:
             raise click.ClickException(f"stopped by the guard: {reason}") from None
         finally:  # what was measured before a failure is still worth having

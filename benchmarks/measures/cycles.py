@@ -30,7 +30,7 @@ def _in_threads(bench: Bench, work: Callable[[], None]) -> Cycles:
     return functools.partial(repeat, guarded)
 
 
-def _in_tasks(bench: Bench, system: Dsec) -> Cycles:
+def in_tasks(bench: Bench, system: Dsec) -> Cycles:
     async def cycles(count: int, at_once: int) -> None:
         turns = iter(range(count))
 
@@ -68,7 +68,7 @@ def dsec(bench: Bench) -> Iterator[Figure]:
     count = bench.load(5000, 200)
     with bench.dsec() as system:
         yield from _sustain(bench, system.name, _in_threads(bench, lambda: cycle(system)), count, (4, 16, 32, 64))
-        yield from _sustain(bench, ASYNC, _in_tasks(bench, system), count, (4, 16, 32, 64))
+        yield from _sustain(bench, ASYNC, in_tasks(bench, system), count, (4, 16, 32, 64))
 
 
 def docker(bench: Bench) -> Iterator[Figure]:

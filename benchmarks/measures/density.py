@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from unittest import mock
@@ -13,7 +14,8 @@ import uvloop
 import dsec as sdk
 from benchmarks.harness import host
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.guard import Overload, ramp
+from benchmarks.harness.footprint import Footprint
+from benchmarks.harness.guard import Overload, host_usage, ramp
 from benchmarks.harness.report import Figure, latency
 from benchmarks.systems import COMMAND, expect
 from benchmarks.systems.sdk import Dsec
@@ -22,6 +24,7 @@ from dsec_schemas.sandboxes import Qos
 RATE = 50
 """Commands a second, at a fixed arrival rate, each to a sandbox picked at random."""
 
+SET_UP = f"mkdir /work && cd /work && echo ok >answer && {COMMAND}"
 TASK = "import time; start = time.perf_counter(); sum(range(5_000_000)); print(time.perf_counter() - start)"
 LOAD = """
 import sys, time
@@ -46,53 +49,63 @@ async def _offer(boxes: list[sdk.AsyncSandbox], seconds: int) -> list[float]:
 
 async def _hold(bench: Bench, system: Dsec, figures: list[Figure]) -> None:
     boxes: list[sdk.AsyncSandbox] = []
-    seconds, cut_short = bench.size(20, 2), ""
+    shells: list[sdk.AsyncShell] = []
+    seconds, cut_short, footprint = bench.size(20, 2), "", Footprint(system)
 
-    async def open_shell(box: sdk.AsyncSandbox) -> None:
-        expect((await (await box.shell()).run(COMMAND)).stdout_bytes)
+    async def set_up(box: sdk.AsyncSandbox) -> None:
+        shells.append(shell := await box.shell())
+        expect((await shell.run(SET_UP)).stdout_bytes)
 
     async def grow(size: int) -> None:
         while len(boxes) < size:
             bench.guard.check()
             boxes.extend(new := await client.create_many(min(50, size - len(boxes)), job="crowd"))
-            await asyncio.gather(*map(open_shell, new))
-        await asyncio.to_thread(bench.settle)
+            await asyncio.gather(*map(set_up, new))
+        await asyncio.to_thread(bench.settle, 2)
+        print(f"{size:,} sandboxes; {', '.join(map(str, host_usage()))}", file=sys.stderr)
 
     async with system.async_client() as client:
         await grow(50)
         figures += latency(f"One command at {RATE} a second", "dsec, 50 sandboxes", await _offer(boxes, seconds))
         try:
-            for step in ramp(bench.load(3200, 100)):
+            for step in ramp(bench.load(6400, 100)):
                 await grow(step)
         except Overload as reason:
             cut_short = f"; stopped by the guard ({reason})"
         name = f"dsec, {len(boxes):,} sandboxes"
         figures += latency(f"One command at {RATE} a second", name, await _offer(boxes, seconds))
-        before = host.cpu_seconds()
-        await asyncio.sleep(seconds / 2)
-        idle = (host.cpu_seconds() - before) / (seconds / 2) * 100
-        figures.append(Figure("Host CPU with all idle", name, idle, "% of a core", f"each has a shell{cut_short}"))
+        meters = {"Platform CPU with all idle": footprint.cpu_seconds, "Host CPU with all idle": host.cpu_seconds}
+        before = {measure: meter() for measure, meter in meters.items()}
+        await asyncio.sleep(seconds)
+        for measure, meter in meters.items():
+            figures.append(Figure(measure, name, (meter() - before[measure]) / seconds * 100, "% of a core", ""))
+        for shell in shells:  # only a shell that has kept its directory finds the file
+            expect((await shell.run("cat answer")).stdout_bytes)
+        figures.append(Figure("Live containers", "dsec", len(shells), "with a shell", f"each answered{cut_short}"))
         await client.job("crowd").stop()
 
 
 def _slowdown(bench: Bench, system: Dsec) -> Iterator[Figure]:
+    """The load runs and is paused in turns, because the host's own speed drifts by more than the effect."""
     cores, client = len(os.sched_getaffinity(0)), system.client
-
-    def task_time(qos: Qos) -> float:
-        with client.create(qos=qos, cpu=cores) as box:
-            return statistics.mean(float(box.run(["python", "-Sc", TASK]).stdout) for _ in range(bench.size(40, 3)))
-
-    alone = task_time("latency")
     cases: list[tuple[str, Qos, Qos]] = [("dsec", "latency", "batch"), ("dsec, classes off", "normal", "normal")]
     for percent, loops, duty in ((50, cores, 0.5), (300, 3 * cores, 1)):
         for name, timed_class, load_class in cases:
-            for number in range(loops):
-                load = client.create(qos=load_class, job=f"load-{number}")
+            loads = [client.create(qos=load_class, job=f"load-{number}") for number in range(loops)]
+            for load in loads:
                 load.spawn(["python", "-Sc", LOAD, str(duty)])
-            slowdown = (task_time(timed_class) / alone - 1) * 100
-            for number in range(loops):
-                client.job(f"load-{number}").stop()
-            yield Figure(f"Slowdown of timed work, load at {percent}%", name, slowdown, "%", "mean of a CPU task")
+            loaded: list[float] = []
+            alone: list[float] = []
+            with client.create(qos=timed_class, cpu=cores) as box:
+                for _ in range(bench.size(20, 1)):
+                    for times, switch in ((alone, sdk.Sandbox.pause), (loaded, sdk.Sandbox.resume)):
+                        for load in loads:
+                            switch(load)
+                        times += [float(box.run(["python", "-Sc", TASK]).stdout) for _ in range(4)]
+            for load in loads:
+                load.stop()
+            slowdown = (statistics.mean(loaded) / statistics.mean(alone) - 1) * 100
+            yield Figure(f"Slowdown of timed work, load at {percent}%", name, slowdown, "%", f"mean of {len(alone)}")
 
 
 async def _overfill(bench: Bench, system: Dsec, count: int, mebibytes: int) -> float:
@@ -113,12 +126,13 @@ async def _overfill(bench: Bench, system: Dsec, count: int, mebibytes: int) -> f
 
 
 def dsec(bench: Bench) -> Iterator[Figure]:
-    figures: list[Figure] = []
     with bench.dsec() as system:
         yield from _slowdown(bench, system)
-        uvloop.run(_hold(bench, system, figures))
-    yield from figures
     count, each = bench.size(500, 100), 12
     with mock.patch.dict(os.environ, DSEC_NODE_MEMORY=f"{count * each // 2}MiB"), bench.dsec() as system:
         finished = uvloop.run(_overfill(bench, system, count, each))
     yield Figure("Finished, of work twice the memory budget", "dsec", finished, "%", f"{count} x {each} MiB, no swap")
+    figures: list[Figure] = []
+    with bench.dsec("--swap", "4GiB") as system:
+        uvloop.run(_hold(bench, system, figures))
+        yield from figures

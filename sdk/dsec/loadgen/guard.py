@@ -24,9 +24,12 @@ class Usage(NamedTuple):
     used: int
     limit: int
 
+    def __str__(self) -> str:
+        return f"{self.what}: {self.used:,} of {self.limit:,}"
+
     def check(self) -> None:
         if self.used > CEILING * self.limit:
-            raise Overload(f"{self.what}: {self.used:,} of {self.limit:,} in use")
+            raise Overload(f"{self} in use")
 
 
 def _number(path: str) -> int:

@@ -1,0 +1,29 @@
+"""100,000 cycles of create, run and stop on one cluster: whether any fails, and whether anything piles up."""
+
+import time
+from collections.abc import Iterator
+
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.footprint import Footprint
+from benchmarks.harness.report import Figure, number
+from benchmarks.measures.cycles import in_tasks
+
+PARTS, AT_ONCE = 10, 16
+REST = 5
+"""Seconds in which a keeper lets go of the spare disks that a burst left."""
+
+
+def dsec(bench: Bench) -> Iterator[Figure]:
+    """A failed cycle or a wrong answer ends the measure."""
+    part, readings = bench.load(100_000, 200) // PARTS, []
+    with bench.dsec() as system:
+        footprint, cycles = Footprint(system), in_tasks(bench, system)
+        for _ in range(bench.size(PARTS, 2)):
+            cycles(part, AT_ONCE)
+            time.sleep(REST)
+            readings.append(footprint.holdings())
+    for what in readings[0]:
+        series = [reading[what] for reading in readings]
+        basis = f"after each {part:,}: {', '.join(map(number, series))}"
+        unit = "MiB" if what == "memory" else what
+        yield Figure(f"The platform's {what} after {part * len(series):,} cycles", system.name, series[-1], unit, basis)
