@@ -73,7 +73,7 @@ class Bench:
                 api.import_image_from_file(str(self.image_tar), IMAGE)
                 os.sync()
             try:
-                system = Docker(api)
+                system = Docker(api, url=url)
                 self.warm_up(system)
                 yield system
             finally:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.harness.timing import percentile
 
-BASELINE = "Docker"
+BASELINE, COMMAND_LINE_BASELINE = "Docker", "Docker, CLI"
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,10 @@ def latency(measure: str, system: str, seconds: Sequence[float]) -> Iterator[Fig
 
 
 def advantage(figure: Figure, figures: Sequence[Figure]) -> float | None:
-    """How many times better than Docker's figure for the same measure."""
+    """How many times better than Docker's figure for the same measure. A command line is compared with Docker's."""
+    peer = COMMAND_LINE_BASELINE if figure.system.endswith(", CLI") else BASELINE
     for other in figures:
-        if (other.measure, other.system) == (figure.measure, BASELINE) and min(other.value, figure.value) > 0:
+        if (other.measure, other.system) == (figure.measure, peer) and min(other.value, figure.value) > 0:
             return figure.value / other.value if figure.unit.endswith("/s") else other.value / figure.value
     return None
 
@@ -40,7 +41,7 @@ def markdown(figures: Sequence[Figure]) -> str:
     lines = [f"| Measure | System | Figure | Against {BASELINE} | Basis |", "|---|---|--:|--:|---|"]
     for measure in dict.fromkeys(figure.measure for figure in figures):
         for row, figure in enumerate(figure for figure in figures if figure.measure == measure):
-            ratio = advantage(figure, figures) if figure.system != BASELINE else None
+            ratio = advantage(figure, figures) if figure.system not in (BASELINE, COMMAND_LINE_BASELINE) else None
             cells = [
                 "" if row else measure,
                 figure.system,

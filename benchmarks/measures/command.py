@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import uvloop
 
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.report import Figure, latency
+from benchmarks.harness.report import COMMAND_LINE_BASELINE, Figure, latency
 from benchmarks.harness.timing import timed
 from benchmarks.systems import COMMAND, Box, expect
 from benchmarks.systems.sdk import ASYNC, COMMAND_LINE, Dsec
@@ -43,4 +43,8 @@ def dsec(bench: Bench) -> Iterator[Figure]:
 
 def docker(bench: Bench) -> Iterator[Figure]:
     with bench.docker() as system:
-        yield from latency(MEASURE, system.name, _samples(system.create(), bench.size(300, 20)))
+        box = system.create()
+        yield from latency(MEASURE, system.name, _samples(box, bench.size(300, 20)))
+        line = ("exec", box.id, "bash", "-c", COMMAND)
+        runs = [timed(lambda: expect(system.cli(*line))) for _ in range(bench.size(100, 3))]
+        yield from latency(MEASURE, COMMAND_LINE_BASELINE, runs)

@@ -4,7 +4,6 @@ import asyncio
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from urllib.parse import urlsplit
 
 import aiohttp
 import e2b
@@ -12,6 +11,7 @@ import uvloop
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.report import Figure, latency
+from benchmarks.interfaces.gateway import settings
 from benchmarks.measures.create import first_output
 from benchmarks.measures.fncall import CODE, many, throughput
 from benchmarks.systems import expect
@@ -45,11 +45,10 @@ async def _run_code(url: str, count: int) -> None:
 
 def dsec(bench: Bench) -> Iterator[Figure]:
     with bench.dsec() as system:
-        api, inside, key = (system.env[f"E2B_{name}"] for name in ("API_URL", "SANDBOX_URL", "API_KEY"))
-        expect({urlsplit(api).hostname, urlsplit(inside).hostname}, {"127.0.0.1"})  # never E2B's cloud
+        address = settings(system)
 
         def create() -> Sandbox:
-            return Sandbox(e2b.Sandbox.create(api_url=api, sandbox_url=inside, api_key=key))
+            return Sandbox(e2b.Sandbox.create(**address))
 
         samples = [first_output(bench, create) for _ in range(3 + bench.size(1000, 100))]
         yield from latency(MEASURE, "dsec, E2B SDK", samples[3:])  # the first ones make the image

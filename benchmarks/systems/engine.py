@@ -1,9 +1,11 @@
 """Docker, through docker-py's low-level client, which makes the fewest requests. It is given no limits to set."""
 
 import io
+import os
 import posixpath
+import subprocess
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.harness.report import BASELINE
@@ -47,14 +49,20 @@ class Docker:
     api: Any
     networking: bool = True
     """True is `--network none`: loopback and an /etc/hosts, as in dsec. False is faster, and has no /etc/hosts."""
+    url: str = field(default="unix:///nonexistent", kw_only=True)
 
     @property
     def name(self) -> str:
         return BASELINE if self.networking else f"{BASELINE}, NetworkDisabled"
 
-    def create(self) -> Container:
+    def cli(self, *arguments: str) -> bytes:
+        """With no settings but the daemon's address."""
+        env = {"PATH": os.environ["PATH"], "DOCKER_HOST": self.url, "DOCKER_CONFIG": "/nonexistent"}
+        return subprocess.check_output(["docker", *arguments], env=env, stdin=subprocess.DEVNULL)
+
+    def create(self, image: str = IMAGE) -> Container:
         created = self.api.create_container(
-            IMAGE,
+            image,
             ["sleep", "infinity"],
             network_disabled=not self.networking,
             host_config=self.api.create_host_config(network_mode="none"),
