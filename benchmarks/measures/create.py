@@ -1,5 +1,6 @@
 """From asking for a sandbox to holding its first command's output, one at a time."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,15 @@ from benchmarks.systems.engine import Docker
 from benchmarks.systems.sdk import ASYNC, COMMAND_LINE, Dsec
 
 MEASURE = "Create to first output"
+STAGES = (
+    "stored and admitted",
+    "image resolved and node chosen",
+    "container built",
+    "caller told",
+    "command sent",
+    "command run",
+    "step logged and answered",
+)
 
 
 def first_output(bench: Bench, create: Callable[[], Runner]) -> float:
@@ -38,10 +48,31 @@ async def _async_samples(bench: Bench, system: Dsec, count: int) -> list[float]:
     return samples
 
 
+def _stages(system: Dsec, count: int) -> Iterator[Figure]:
+    """Where the time goes, by the times in the event log and the trajectory."""
+    client, samples = system.client, []
+    for _ in range(count):
+        asked = time.time()
+        with client.create("python", job="stages") as sandbox:
+            created = time.time()
+            expect(sandbox.run(COMMAND).stdout_bytes)
+            samples.append((sandbox, asked, created, time.time()))
+    logged = {(event["batch"], event["type"]): event["at"] for event in client.events(job="stages")}
+    moments = []
+    for sandbox, asked, created, answered in samples:
+        batch, (step,) = sandbox.id.rpartition("-")[0], sandbox.trajectory()
+        events = [logged[batch, kind] for kind in ("admitted", "assigned", "started")]
+        moments.append([asked, *events, created, step.started_at, step.ended_at, answered])
+    for number, stage in enumerate(STAGES):
+        median = statistics.median(times[number + 1] - times[number] for times in moments)
+        yield Figure(f"{MEASURE}: {stage}", system.name, median * 1000, "ms", f"p50, n={count:,}")
+
+
 def dsec(bench: Bench) -> Iterator[Figure]:
     count = bench.size(1000, 100)
     with bench.dsec() as system:
         yield from latency(MEASURE, system.name, [first_output(bench, system.create) for _ in range(count)])
+        yield from _stages(system, count // 5)
         yield from latency(MEASURE, ASYNC, uvloop.run(_async_samples(bench, system, count)))
         runs = [timed(lambda: expect(system.cli("run", "python", COMMAND))) for _ in range(bench.size(100, 3))]
         yield from latency(MEASURE, COMMAND_LINE, runs)

@@ -57,10 +57,15 @@ async def _hold(bench: Bench, system: Dsec, figures: list[Figure]) -> None:
         expect((await shell.run(SET_UP)).stdout_bytes)
 
     async def grow(size: int) -> None:
+        start, added = time.perf_counter(), size - len(boxes)
         while len(boxes) < size:
             bench.guard.check()
             boxes.extend(new := await client.create_many(min(50, size - len(boxes)), job="crowd"))
             await asyncio.gather(*map(set_up, new))
+        each = (time.perf_counter() - start) / added * 1000
+        figures.append(
+            Figure("Creating a sandbox with its shell", f"dsec, up to {size:,}", each, "ms", "in batches of 50")
+        )
         await asyncio.to_thread(bench.settle, 2)
         print(f"{size:,} sandboxes; {', '.join(map(str, host_usage()))}", file=sys.stderr)
 
@@ -82,7 +87,16 @@ async def _hold(bench: Bench, system: Dsec, figures: list[Figure]) -> None:
         for shell in shells:  # only a shell that has kept its directory finds the file
             expect((await shell.run("cat answer")).stdout_bytes)
         figures.append(Figure("Live containers", "dsec", len(shells), "with a shell", f"each answered{cut_short}"))
-        await client.job("crowd").stop()
+        job = client.job("crowd")
+        for measure, call in (
+            ("Listing", client.list),
+            ("Surveying", client.top),
+            ("Pausing", job.pause),
+            ("Stopping", job.stop),
+        ):
+            start = time.perf_counter()
+            await call()
+            figures.append(Figure(f"{measure} all", name, time.perf_counter() - start, "s", "once"))
 
 
 def _slowdown(bench: Bench, system: Dsec) -> Iterator[Figure]:
