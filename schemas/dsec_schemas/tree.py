@@ -133,7 +133,8 @@ def unpack(read: Callable[[int], bytes], target: bytes, name: bytes | None = Non
             if stat.S_ISREG(mode):
                 write_file(fd, name, mode, mtime, size)
             elif stat.S_ISLNK(mode) and size < 4096:
-                link = take(size)
+                if not (link := take(size)) or b"\0" in link:
+                    raise OSError(errno.EINVAL, "the stream holds a link with a malformed target")
                 _clear(fd, name)
                 os.symlink(link, name, dir_fd=fd)
             elif stat.S_ISDIR(mode):
