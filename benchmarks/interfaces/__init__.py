@@ -39,8 +39,8 @@ class Interface(Protocol):
 
     def diff(self, sandbox: str) -> list[str]:
         """The paths that have changed."""
-        raise NotImplementedError
+        raise LookupError(f"{self.name} has no diff")
 
     def snapshot(self, sandbox: str, name: str) -> str:
         """Returns what `create` takes."""
-        raise NotImplementedError
+        raise LookupError(f"{self.name} has no snapshot")

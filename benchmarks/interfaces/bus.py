@@ -11,6 +11,7 @@ from typing import Any
 
 import nats
 import uvloop
+from nats.aio.client import Client
 
 from benchmarks.interfaces import HOME, Interface
 from benchmarks.systems import expect
@@ -22,7 +23,7 @@ from dsec_schemas.wire import CHUNK
 
 @dataclass
 class Bus(Interface):
-    client: nats.NATS
+    client: Client
     scope: str
     finish: Callable[[Any], Any]
     name: str = "dsec, NATS"
