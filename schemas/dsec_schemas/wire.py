@@ -58,7 +58,7 @@ def _explain(error: ValidationError) -> InvalidRequest:
     causes, items = [], error.errors(include_url=False)
     for item in items:
         if item["loc"] == ("v",):  # a newer format's unknown fields would hide this
-            found = f"it has format {item['input']!r:.20}, and this dsec reads format 1"
+            found = f"v: it has format {item['input']!r:.20}, and this dsec reads format 1"
             return InvalidRequest(f"{found}; use the same version of dsec on both sides")
     for item in items[:3]:
         where = ".".join(str(part)[:40] for part in item["loc"]) or "the message"
