@@ -15,10 +15,11 @@ import dsec as sdk
 from benchmarks.harness import host
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.footprint import Footprint
-from benchmarks.harness.guard import Overload, host_usage, ramp
+from benchmarks.harness.guard import Overload, ramp
 from benchmarks.harness.report import Figure, latency
 from benchmarks.systems import COMMAND, expect
 from benchmarks.systems.sdk import Dsec
+from dsec.loadgen.guard import host_usage
 from dsec_schemas.sandboxes import Qos
 
 RATE = 50
