@@ -44,6 +44,9 @@ class Disk:
     device: str = ""
     written: int = 0
     """By the device's earlier users."""
+    complaints: int = 0
+    """Those of the kernel's that `lost_writes` has looked into."""
+    damaged: bool = False
 
 
 class Disks:
@@ -124,6 +127,25 @@ def _written(device: str) -> int:
         return int(counters.read().split()[6]) * 512
 
 
+def complaints(disk: Disk) -> int:
+    """How often the kernel has complained of it, as it does when the host has no room for a write. Does not block."""
+    count = 0
+    for name in ("warning_count", "errors_count") if disk.device else ():
+        with open(f"/sys/fs/ext4/{os.path.basename(disk.device)}/{name}", "rb", buffering=0) as counter:
+            count += int(counter.read(32))
+    return count
+
+
+def lost_writes(disk: Disk) -> bool:
+    """A sandbox can cause complaints by itself, but no failure of the device."""
+    disk.complaints, fd = complaints(disk), os.open(disk.path, os.O_RDONLY)
+    try:
+        disk.damaged |= linux.libc.syncfs(fd) != 0
+    finally:
+        os.close(fd)
+    return disk.damaged
+
+
 def lay_out(path: Path) -> None:
     os.mkdir(f"{path}/upper")
     os.chmod(f"{path}/upper", 0o755)
@@ -143,7 +165,8 @@ def wipe(disk: Disk) -> bool:
     """Empty a lightly used disk for another sandbox. Otherwise destroy it, and return False."""
     now = os.statvfs(disk.path)
     written = _written(disk.device) + (disk.empty.f_bfree - now.f_bfree) * BLOCK
-    if disk.empty.f_ffree - now.f_ffree <= REUSE_FILES and written - disk.written <= REUSE_BYTES:
+    light = disk.empty.f_ffree - now.f_ffree <= REUSE_FILES and written - disk.written <= REUSE_BYTES
+    if light and not complaints(disk):
         with contextlib.suppress(OSError):
             shutil.rmtree(f"{disk.path}/upper")
             shutil.rmtree(f"{disk.path}/work")

@@ -91,6 +91,13 @@ class Runtime:
             self._disk_stocks[size] = Stock(lambda: asyncio.to_thread(self.disks.make, size))
         return self._disk_stocks[size]
 
+    async def _take_disk(self, size: int) -> disks.Disk:
+        """One that lay ready while the host's disk was full may be damaged."""
+        stock = self._disk_stock(size)
+        while stock.ready and disks.complaints(stock.ready[-1]):
+            background(slowly(disks.destroy, stock.ready.pop()))
+        return await stock.take()
+
     async def _make_blank(self) -> Blank:
         first_id, hostname = self._ids.take(), f"dsec-{os.urandom(4).hex()}"
         try:
@@ -112,7 +119,7 @@ class Runtime:
         stock = self._disk_stock(spec.disk)
         cpus = math.ceil(spec.cpu) if math.ceil(spec.cpu) < _HOST_CPUS else None
         async with contextlib.AsyncExitStack() as undo:
-            disk = await stock.take()
+            disk = await self._take_disk(spec.disk)
             undo.push_async_callback(self._recycle, disk)
             blank = await self._blanks.take()
             undo.push_async_callback(self._end, blank)
@@ -140,7 +147,7 @@ class Runtime:
         return paths
 
     async def new_frozen(self, size: int, above: int) -> "Frozen":
-        return self._freeze(await self._disk_stock(size).take(), above)
+        return self._freeze(await self._take_disk(size), above)
 
     def _freeze(self, disk: disks.Disk, above: int) -> "Frozen":
         frozen, loop = Frozen(f"{disk.path}/upper", above), asyncio.get_running_loop()
@@ -150,7 +157,7 @@ class Runtime:
     async def restack(self, container: Container, layers: Sequence[str], below: Sequence["Frozen"]) -> "Frozen":
         """Turn its writable layer into a frozen one, with no copy, and give it an empty disk on top."""
         blank, old = container.blank, container.disk
-        disk = await self._disk_stock(old.size).take()
+        disk = await self._take_disk(old.size)
         paths = [*self.lower(layers, below), f"{old.path}/upper"]
         try:
             await self.launcher.call(

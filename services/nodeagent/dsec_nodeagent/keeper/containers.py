@@ -5,12 +5,13 @@ import contextlib
 import os
 from collections.abc import Callable
 
+from dsec_nodeagent.container import disks
 from dsec_nodeagent.keeper import process, states
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.machine import NO_ROOM, Machine, working_directory
 from dsec_nodeagent.keeper.operation import Operation
 from dsec_nodeagent.keeper.shell import Shell
-from dsec_schemas.errors import FileNotFound, InvalidRequest, NotFound, QuotaExceeded, Wrecked
+from dsec_schemas.errors import FileNotFound, InvalidRequest, NotFound, QuotaExceeded, SandboxLost, Wrecked
 from dsec_schemas.events import Assigned
 from dsec_schemas.operations import Call, Changes, Checkpoint, Command, Exit, FileCall, Screen, Sieve, Start
 
@@ -53,11 +54,22 @@ class ContainerRunner:
             async with self._looking_back:  # each may change the lineage, or reads it as it is
                 await self._look_back(op, op.action)
             return op.done()
-        if not op.command:
-            return await process.run_call(self.machine, op, op.action.model_dump())
-        if (end := await self._command(op, op.command)).code:
-            self._note_limits(op)
-        return end
+        try:
+            if not op.command:
+                return await process.run_call(self.machine, op, op.action.model_dump())
+            if (end := await self._command(op, op.command)).code:
+                self._note_limits(op)
+            return end
+        finally:
+            await self._require_whole_disk()
+
+    async def _require_whole_disk(self) -> None:
+        """A write succeeds in memory, and may only later find the host's disk full."""
+        disk = self._container.disk
+        if disks.complaints(disk) != disk.complaints:
+            await asyncio.to_thread(disks.lost_writes, disk)
+        if disk.damaged:
+            raise SandboxLost("the sandbox has lost some of its files: the node's own disk was full, or failed")
 
     def _note_limits(self, op: Operation) -> None:
         """Those that make a system call fail, and so do not show in a command's status."""
