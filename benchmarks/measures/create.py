@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import uvloop
 
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.report import Figure, latency
+from benchmarks.harness.report import COMMAND_LINE_BASELINE, Figure, latency
 from benchmarks.harness.timing import timed
 from benchmarks.systems import COMMAND, Runner, expect
-from benchmarks.systems.engine import Docker
+from benchmarks.systems.engine import IMAGE, Docker
 from benchmarks.systems.sdk import ASYNC, COMMAND_LINE, Dsec
 
 MEASURE = "Create to first output"
@@ -83,6 +83,9 @@ def docker(bench: Bench) -> Iterator[Figure]:
         for system in (usual, Docker(usual.api, networking=False)):
             samples = [first_output(bench, system.create) for _ in range(bench.size(100, 8))]
             yield from latency(MEASURE, system.name, samples)
+        line = ("run", "--rm", "--network", "none", IMAGE, "bash", "-c", COMMAND)
+        runs = [timed(lambda: expect(usual.cli(*line))) for _ in range(bench.size(50, 3))]
+        yield from latency(MEASURE, COMMAND_LINE_BASELINE, runs)
 
 
 def bubblewrap(bench: Bench) -> Iterator[Figure]:
