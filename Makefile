@@ -5,7 +5,7 @@ PACKAGES := busybox-static ca-certificates catatonit e2fsprogs erofs-utils fuse3
 	libfuse3-dev libseccomp2 mmdebstrap nats-server pkg-config python3-dev python3-venv \
 	qemu-utils $(if $(filter x86_64,$(shell uname -m)),qemu-system-x86)
 # For tests and benchmarks alone. A Docker engine that is already installed is never replaced.
-BASELINES := bubblewrap chromium curl docker-registry g++ iproute2 nftables openssl \
+BASELINES := bubblewrap chromium curl docker-registry g++ iproute2 nftables openssl slirp4netns systemd \
 	$(if $(shell command -v node),,nodejs) $(if $(shell command -v npm),,npm) $(if $(filter x86_64,$(shell uname -m)),mtools syslinux syslinux-common) \
 	$(if $(wildcard /usr/sbin/dockerd /usr/bin/dockerd),,docker.io)
 
@@ -63,6 +63,8 @@ demo: .venv/node-installed
 	$(BIN)/python examples/patch_rewards.py $(ARGS)
 
 test: setup baselines .venv/harbor-installed
+	@bash scripts/compose-install
+	@$(GIVE_BACK)
 	$(AS_ROOT) $(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 bench: setup baselines .venv/harbor-installed

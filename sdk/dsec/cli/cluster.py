@@ -177,8 +177,9 @@ def doctor(store: str | None) -> None:
 
 
 @click.command()
+@click.option("--ready", is_flag=True, help="Also exit with 1 while any service is not ready, as a health check.")
 @json_option
-def status(as_json: bool) -> None:
+def status(ready: bool, as_json: bool) -> None:
     """Show the services of the cluster in DSEC_HOME. Exits with 1 if it is not running."""
     asked = subprocess.run(command("status"), stdout=subprocess.PIPE)
     if asked.returncode:
@@ -207,4 +208,5 @@ def status(as_json: bool) -> None:
         click.echo(f"The cluster in {report['home']} has lost its supervisor. Run `dsec down` or `dsec up`.")
     else:
         click.echo(f"No cluster is running in {report['home']}. `dsec up` starts one.")
-    sys.exit(0 if report["running"] else 1)
+    starting = not report["services"] or not all(item["ready"] for item in report["services"])
+    sys.exit(1 if not report["running"] or (ready and starting) else 0)

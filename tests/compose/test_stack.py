@@ -1,0 +1,84 @@
+"""compose/, on a real Docker engine."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from testcontainers.compose import DockerCompose
+
+import dsec
+from benchmarks.harness.dockerd import private_docker
+from tests.compose import engine
+from tests.images.samples import busybox
+
+URL = "tls://127.0.0.1:4222,tls://127.0.0.1:4223,tls://127.0.0.1:4224"
+CONTROLS = ["control1", "control2", "control3"]
+LIFECYCLE_LOG = "/var/lib/dsec/logs/lifecycle.log"
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture
+def daemon(tmp_path, monkeypatch):
+    """The pid of an engine that has the image, and that `docker` now talks to."""
+    plugins = tmp_path / "config/cli-plugins"
+    plugins.parent.mkdir()
+    plugins.symlink_to(Path(sys.prefix, "compose/bin"))  # where scripts/compose-install puts it, if the host has none
+    monkeypatch.setenv("DOCKER_CONFIG", str(plugins.parent))
+    monkeypatch.setenv("DOCKER_BUILDKIT", "0")
+    if not engine.has_compose():
+        pytest.skip("Docker Compose 2 is not installed")
+    try:
+        with private_docker(tmp_path / "docker") as url:
+            monkeypatch.setenv("DOCKER_HOST", url)
+            engine.build(pid := engine.daemon_pid(url), "dsec:local", tmp_path / "base")
+            yield pid
+    finally:
+        shutil.rmtree(tmp_path / "docker")
+
+
+@pytest.fixture
+def stack(daemon):
+    compose = DockerCompose(engine.ROOT / "compose")
+    try:
+        compose.start()
+        yield compose
+    finally:
+        print(*compose.get_logs())
+        compose.stop()
+
+
+def read(stack, service, *command):
+    return stack.exec_in_container(list(command), service)[0]
+
+
+def test_sandboxes_run_on_both_nodes_and_outlast_a_control_host(daemon, stack, tmp_path):
+    token = json.loads(read(stack, "control1", "dsec", "env", "--json"))["DSEC_TOKEN"]
+    ca = read(stack, "control1", "cat", "/var/lib/dsec/ca.pem")
+    (tmp_path / "busybox.tar").write_bytes(busybox())
+
+    def use():
+        with dsec.Client(URL, token, ca=ca) as client:
+            client.images.add(tmp_path / "busybox.tar", "busybox")
+            before = client.create_many(8, "busybox")
+            assert {sandbox.info().node for sandbox in before} == {"node1", "node2"}
+            jobs = [sandbox.spawn("read word; echo $word $(cat /kept)") for sandbox in before]
+            for sandbox in before:
+                sandbox.files.write("/kept", sandbox.id)
+
+            lost = next(name for name in CONTROLS if "now does the work" in read(stack, name, "cat", LIFECYCLE_LOG))
+            engine.docker("kill", stack.get_container(lost).ID)
+
+            for sandbox, job in zip(before, jobs, strict=True):
+                job.write("alive\n")
+                assert job.wait().stdout == f"alive {sandbox.id}\n"
+            after = client.create_many(4, "busybox")
+            assert [sandbox.run("echo new").stdout for sandbox in after] == ["new\n"] * 4
+
+            stack.start()
+            listed = read(stack, lost, "dsec", "ps", "-q").split()
+            assert sorted(listed) == sorted(sandbox.id for sandbox in before + after)
+
+    engine.on_its_host(daemon, use)
