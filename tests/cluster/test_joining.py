@@ -8,34 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.conftest import copy_images
-from tests.network.lab import Namespace
+from tests.network.lab import Network, on
 
 CONTROL, NODE = "10.9.8.1", "10.9.8.2"
-
-
-class Network:
-    def __init__(self, stack):
-        self._stack, self.switch = stack, Namespace(stack)
-        self.switch.run("ip link add switch type bridge; ip link set switch up")
-
-    def host(self, address):
-        host = Namespace(self._stack)
-        self.switch.run(f"ip link add to{address} up master switch type veth peer name cable netns {host.pid}")
-        host.run(f"ip address add {address}/24 dev cable; ip link set cable up")
-        return host
 
 
 @pytest.fixture
 def network():
     with contextlib.ExitStack() as stack:
         yield Network(stack)
-
-
-def on(host, cluster):
-    """Its commands now run there."""
-    command = cluster.command
-    cluster.command = lambda *args: [*host.enter[:-1], *command(*args)]
-    return cluster
 
 
 def test_a_node_joins_with_an_address_and_a_credential_over_tls(network, new_cluster, seed, tmp_path):

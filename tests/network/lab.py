@@ -1,4 +1,4 @@
-"""Two network namespaces with no uplink, joined by a cable: the node's, and a world of test hosts."""
+"""Network namespaces with no uplink: hosts on a switch, or a node with a cable to a world of test hosts."""
 
 import contextlib
 import os
@@ -41,6 +41,25 @@ class Namespace:
 
     def serve(self, port, handler):
         return serve(self._stack, self.call(Server, ("", port), handler))
+
+
+class Network:
+    def __init__(self, stack):
+        self._stack, self.switch = stack, Namespace(stack)
+        self.switch.run("ip link add switch type bridge; ip link set switch up")
+
+    def host(self, address):
+        host = Namespace(self._stack)
+        self.switch.run(f"ip link add to{address} up master switch type veth peer name cable netns {host.pid}")
+        host.run(f"ip address add {address}/24 dev cable; ip link set cable up")
+        return host
+
+
+def on(host, cluster):
+    """Its commands now run there."""
+    command = cluster.command
+    cluster.command = lambda *args: [*host.enter[:-1], *command(*args)]
+    return cluster
 
 
 class Server(socketserver.ThreadingTCPServer):
