@@ -5,16 +5,15 @@ import contextlib
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import nats.errors
-import nats.js.errors
 from nats.aio.client import Client
 from nats.js.api import StreamConfig
 
 from dsec_cluster import ClusterError
 from dsec_cluster.state import State
-from dsec_common import bus
+from dsec_common import bus, declaring
 from dsec_common.settings import Settings
 from dsec_schemas import dialing, subjects, wire
 from dsec_schemas.images import Mount
@@ -34,10 +33,9 @@ class Charter(wire.Message):
 
 
 @contextlib.asynccontextmanager
-async def connected(state: State, login: dict[str, str]) -> AsyncIterator[Client]:
+async def connected(state: State, login: str) -> AsyncIterator[Client]:
     """As a node's service. Unlike one, it gives up and says why."""
-    values: dict[str, Any] = {name.removeprefix("DSEC_").lower(): value for name, value in login.items()}
-    settings = Settings.model_construct(home=state.home, url=state.url, store=state.store, ca=state.ca, **values)
+    settings = Settings.model_construct(home=state.home, url=state.url, store=state.store)
     failures: list[Exception] = []
 
     async def note(error: Exception) -> None:
@@ -45,7 +43,7 @@ async def connected(state: State, login: dict[str, str]) -> AsyncIterator[Client
 
     options = bus.options(settings)
     options |= {"error_cb": note, "allow_reconnect": False, "max_reconnect_attempts": 1}
-    options |= dialing.login(settings.service_password) | {"tls": dialing.tls(state.url, state.ca)}
+    options |= dialing.login(login) | {"tls": dialing.tls(state.url, state.ca)}
     deadline = time.monotonic() + CONNECT_PATIENCE
     while True:
         failures.clear()
@@ -83,13 +81,10 @@ async def patiently(call: Callable[[], Awaitable[T]], seconds: float) -> T:
 
 async def publish(client: Client, charter: Charter, patience: float) -> None:
     streams = client.jetstream(timeout=1 if charter.stream_replicas > 1 else 10)
-    config = StreamConfig(name=STREAM, subjects=[SUBJECT], max_msgs=1, num_replicas=charter.stream_replicas)
+    config = StreamConfig(name=STREAM, subjects=[SUBJECT], max_msgs=1)
 
     async def write() -> None:
-        try:
-            await streams.stream_info(STREAM)
-        except nats.js.errors.NotFoundError:
-            await streams.add_stream(config)
+        await declaring.find_or_make(streams, config, charter.stream_replicas)
         await streams.publish(SUBJECT, wire.encode(charter))
 
     await patiently(write, patience)

@@ -12,17 +12,15 @@ from dsec_common.authority import SECRET_FILE, Authority
 from dsec_schemas.home import ACCESS_FILE, Access
 from dsec_schemas.projects import FIRST_TOKEN, Table
 
-LOGIN = "DSEC_SERVICE_PASSWORD"
-
 
 @dataclass
 class Credentials:
     server: dict[str, Any]
     """Entries for nats-server's configuration."""
-    environment: dict[str, str]
-    """Variables for the control services."""
-    node: dict[str, str]
-    """Variables for a node's services. They hold no key, and their login cannot ask for tokens."""
+    control: str
+    """The login of the control services."""
+    node: str
+    """The login of a node's services, which cannot ask for tokens."""
 
 
 def _authority(home: Path) -> Authority:
@@ -64,4 +62,4 @@ def prepare(state: State) -> Credentials:
         "max_control_line": 8192,  # a login holds the token
         "authorization": {"timeout": 10},
     }
-    return Credentials(server, {LOGIN: authority.service()}, {LOGIN: authority.node()})
+    return Credentials(server, authority.service(), authority.node())

@@ -31,7 +31,7 @@ class Founding:
         self.state = State(home, name_of(home), options, nodes=node_names(options))
         self.shared = {name: os.environ[name] for name in charter.SHARED_VARIABLES if name in os.environ}
         """Variables that are the same on every host."""
-        self._login: dict[str, str] = {}
+        self._login = ""
 
     def prepare(self, credential: str | None) -> None:
         state = self.state
@@ -47,7 +47,7 @@ class Founding:
                 joining.adopt_keys(state.keys_dir, joining.parse(credential).keys)
             variables = self._prepare_to_serve(self._previous or state)
         self._write_variables(variables)
-        write_private(programs.login_file(state), json.dumps(self._login))
+        write_private(programs.login_file(state), self._login)
         state.save()
 
     def _prepare_to_serve(self, previous: State) -> dict[str, dict[str, str]]:
@@ -66,7 +66,7 @@ class Founding:
         granted = credentials.prepare(state)
         bus.configure(state, identity, granted.server)
         self._login = granted.node
-        return {**dict.fromkeys(programs.CONTROL, granted.environment), "gateway": gateway}
+        return {name: {programs.LOGIN: granted.control} for name in programs.CONTROL} | {"gateway": gateway}
 
     def _prepare_gateway(self, identity: tls.Identity | None, previous_url: str | None) -> dict[str, str]:
         state = self.state
@@ -105,7 +105,7 @@ class Founding:
         metrics = addresses.parse(self.state.options.metrics or addresses.LOOPBACK)
         port = metrics.port or 0
         for service in programs.services(self.state):
-            own = {**(self._login if service.node else by_name.get(service.name, {}))}
+            own = {programs.LOGIN: self._login} if service.node else dict(by_name.get(service.name, {}))
             if service.name != programs.NATS:
                 own["DSEC_REPLICA"] = str(service.replica)
             if service.name not in (programs.NATS, "gateway"):

@@ -20,8 +20,8 @@ MAX_SIZE = 2**20
 
 @dataclass
 class Credential:
-    login: dict[str, str] = field(default_factory=dict)
-    """Variables for a node's services."""
+    login: str = ""
+    """For a node's services."""
     tls: bool = False
     ca: str | None = None
     keys: dict[str, str] = field(default_factory=dict)

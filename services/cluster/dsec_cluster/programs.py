@@ -9,6 +9,7 @@ from dsec_cluster import cgroups
 from dsec_cluster.state import Service, State
 
 NATS = "nats"
+LOGIN = "DSEC_SERVICE_PASSWORD"
 CONTROL = ("lifecycle", "placement", "projects", "rollouts", "gateway")
 SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/local/sbin", "/usr/sbin", "/sbin"])
 
@@ -43,8 +44,8 @@ def variables_file(state: State, service: Service) -> Path:
 
 
 def login_file(state: State) -> Path:
-    """The variables with which a node logs in."""
-    return state.run_dir / "login.json"
+    """A node's login."""
+    return state.run_dir / "login"
 
 
 def environment(state: State, node: str | None) -> dict[str, str]:
@@ -66,4 +67,4 @@ def environment(state: State, node: str | None) -> dict[str, str]:
         settings["DSEC_NODE_LABELS"] = json.dumps(state.options.labels)
     if state.options.max_sandboxes is not None:
         settings["DSEC_MAX_SANDBOXES"] = str(state.options.max_sandboxes)
-    return {"DSEC_SERVICE_PASSWORD": "", **os.environ, **settings}
+    return {LOGIN: "", **os.environ, **settings}

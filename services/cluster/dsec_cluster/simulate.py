@@ -1,6 +1,5 @@
 """`python -m dsec_cluster.simulate HOME ARGUMENTS`: become simulated nodes of the cluster that runs in a home."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ def main(home: Path, arguments: list[str]) -> None:
     state = State.load(home)
     if not state or supervisor_pid(home) is None:
         raise ClusterError(f"simulated nodes join the cluster in DSEC_HOME, and none is running in {home}")
-    granted = json.loads(programs.login_file(state).read_bytes())
+    granted = {programs.LOGIN: programs.login_file(state).read_text()}
     command = [*programs.python("dsec_nodeagent.simulated"), *arguments]
     os.execve(command[0], command, programs.environment(state, None) | granted)
 

@@ -3,9 +3,17 @@
 import nats.errors
 import tenacity
 from nats.aio.client import Client
-from nats.js import api, errors
+from nats.js import JetStreamContext, api, errors
 
 from dsec_common.settings import Settings
+
+
+async def find_or_make(streams: JetStreamContext, config: api.StreamConfig, replicas: int) -> api.StreamInfo:
+    assert config.name
+    try:
+        return await streams.stream_info(config.name)
+    except errors.NotFoundError:
+        return await streams.add_stream(config, num_replicas=replicas)
 
 
 @tenacity.retry(
@@ -16,9 +24,4 @@ from dsec_common.settings import Settings
 )
 async def declare(bus: Client, settings: Settings, config: api.StreamConfig) -> api.StreamInfo:
     """The stream as it exists, made from `config` if it did not. Waits while the servers have no leader."""
-    assert config.name
-    stream = bus.jetstream(timeout=3)
-    try:
-        return await stream.stream_info(config.name)
-    except errors.NotFoundError:
-        return await stream.add_stream(config, num_replicas=settings.stream_replicas)
+    return await find_or_make(bus.jetstream(timeout=3), config, settings.stream_replicas)
