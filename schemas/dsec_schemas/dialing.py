@@ -6,6 +6,8 @@ import ssl
 from pathlib import Path
 from typing import Any
 
+from nats.aio.client import Client
+
 from dsec_schemas.errors import InvalidRequest
 
 
@@ -41,3 +43,19 @@ def _context(ca: str | None) -> ssl.SSLContext:
 def login(jwt: str) -> dict[str, Any]:
     """nats-py's options for a bearer's JWT, which needs no signature."""
     return {"user_jwt_cb": jwt.encode, "signature_cb": lambda _: b""}
+
+
+def fail_over_quickly(client: Client) -> None:
+    """Once connected. On losing a server, drop the connection without a farewell, and try the others first.
+
+    nats-py would wait 30 s for a host that has gone to agree to the end of TLS. It has no option for that.
+    """
+    reconnect = client._attempt_reconnect
+
+    async def drop_and_reconnect() -> None:
+        if writer := getattr(client._transport, "_io_writer", None):
+            writer.transport.abort()
+        await reconnect()
+
+    vars(client)["_attempt_reconnect"] = drop_and_reconnect
+    client.options["dont_randomize"] = True  # the list was shuffled once, and the present server is its last

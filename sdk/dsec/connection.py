@@ -29,6 +29,9 @@ M = TypeVar("M", bound=wire.Model)
 PATIENCE = 90.0
 """How long a request is repeated while nothing answers. That outlasts a restart, and a node being declared lost."""
 
+STRANDED = 6.0
+"""After so long with no answer to any request, try another server: this one may be cut off from the rest."""
+
 BYTES_IN_FLIGHT = 16 << 20
 """NATS cuts off whoever falls 64 MiB behind, so a client keeps its share of large requests below that."""
 
@@ -71,6 +74,7 @@ class Link:
         self._inbox = Inbox(self._nats, scope, holder.id)
         self._last_error: Exception | None = None
         self._refused = False
+        self._answered, self._unanswered_since = 0.0, math.inf
         self._over = asyncio.Event()
         self.ended = False
         """A server has turned it away. A new link then asks every server, and learns whether the token is void."""
@@ -104,6 +108,7 @@ class Link:
                 raise InfrastructureError(f"cannot trust the server at {url} ({cause}); {hint}") from None
             raise InfrastructureError(f"no cluster answers at {url} ({cause}); is `dsec up` running?") from None
         self._nats.options.update(max_reconnect_attempts=-1, reconnect_time_wait=0.1, connect_timeout=2)
+        dialing.fail_over_quickly(self._nats)
         self._canary = self.loop.create_task(self._end_with_the_loop())
 
     async def _end_with_the_loop(self) -> None:
@@ -143,7 +148,17 @@ class Link:
         self._inbox.give_up_all()
 
     async def request(self, subject: str, payload: bytes, timeout: float) -> bytes:
-        return await self._inbox.request(subject, payload, timeout)
+        began = time.monotonic()
+        try:
+            reply = await self._inbox.request(subject, payload, timeout)
+        except Unanswered:
+            self._unanswered_since = min(self._unanswered_since, max(began, self._answered))
+            if time.monotonic() - self._unanswered_since > STRANDED and len(self._nats.servers) > 1:
+                self._unanswered_since, self._answered = math.inf, time.monotonic()
+                await self._nats.force_reconnect()
+            raise
+        self._unanswered_since, self._answered = math.inf, time.monotonic()
+        return reply
 
     async def close(self) -> None:
         if self.tasks:

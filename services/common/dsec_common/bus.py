@@ -11,7 +11,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from dsec_common import envelopes, metrics
+from dsec_common import envelopes, majority, metrics
 from dsec_common.service import background
 from dsec_common.settings import Settings
 from dsec_schemas import dialing, subjects, wire
@@ -66,6 +66,9 @@ async def connect(settings: Settings) -> Client:
 def watched(client: Client) -> Client:
     """Before any subscription. The process is healthy only while its first connection is up."""
     envelopes.read_any(client)
+    dialing.fail_over_quickly(client)
+    if len(client.servers) > 1:
+        background(majority.stay_with(client))
     metrics.checks.setdefault("bus", lambda: client.is_connected)
     return client
 
