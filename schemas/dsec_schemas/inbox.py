@@ -10,9 +10,11 @@ import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from dsec_schemas import subjects
+from dsec_schemas import bulk, subjects
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.fields import new_id
+
+bulk.prepare()
 
 
 class Unanswered(InfrastructureError):

@@ -8,12 +8,11 @@ import math
 import os
 import ssl
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import nats.errors
-import tenacity
 from nats.aio.client import Client
 
 from dsec_schemas import dialing, subjects, wire
@@ -38,8 +37,8 @@ BYTES_IN_FLIGHT = 16 << 20
 
 def abandon(task: asyncio.Future[Any]) -> None:
     """Cancel it; if it has failed already, that no longer matters."""
-    if not task.cancel() and not task.cancelled():
-        task.exception()
+    task.cancel()
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
 
 def find_access(url: str | None = None, token: str | None = None, ca: str | None = None) -> Access:
@@ -64,10 +63,11 @@ def find_access(url: str | None = None, token: str | None = None, ca: str | None
 class Link:
     """One NATS connection, which belongs to one event loop."""
 
-    def __init__(self, access: Access, holder: Holder, scope: str) -> None:
+    def __init__(self, access: Access, holder: Holder, scope: str, tasks: set[asyncio.Task[Any]]) -> None:
         self.loop = asyncio.get_running_loop()
         self.name = new_id()
-        self.tasks: set[asyncio.Task[Any]] = set()
+        self.tasks = tasks
+        """Tidying up, which goes on over the next link if this one ends."""
         self.bulk = asyncio.Semaphore(BYTES_IN_FLIGHT // wire.CHUNK)
         self._access, self._role = access, holder.role
         self._nats = Client()
@@ -162,11 +162,13 @@ class Link:
 
     async def close(self) -> None:
         if self.tasks:
-            await asyncio.wait(self.tasks, timeout=2)
+            for late in (await asyncio.wait(self.tasks, timeout=2))[1]:
+                late.cancel()
         await self._resend_all()
         with contextlib.suppress(Error, nats.errors.Error, OSError):
-            await self.opened
-            await self._nats.close()
+            if not self.opened.cancelled():
+                await self.opened
+                await self._nats.close()
 
 
 class Connection:
@@ -182,6 +184,7 @@ class Connection:
         self.project = subjects.scope(self.holder.project, role)
         """The scope that it acts in: see `subjects.scope`."""
         self._links: dict[asyncio.AbstractEventLoop, Link] = {}
+        self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
         self._sequence = itertools.count(1)
         self._closed = False
         self.claims: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -210,13 +213,28 @@ class Connection:
         loop = asyncio.get_running_loop()
         if not (link := self._links.get(loop)) or link.ended:
             self._links = {other: link for other, link in self._links.items() if not other.is_closed()}
-            link = self._links[loop] = Link(self._access, self.holder, self.project)
+            self._closers = {other: closer for other, closer in self._closers.items() if not other.is_closed()}
+            tasks = link.tasks if link else set()
+            link = self._links[loop] = Link(self._access, self.holder, self.project, tasks)
+            if loop not in self._closers:
+                await anext(self._closers.setdefault(loop, self._close_with_the_loop()))
         try:
             link.opened.result() if link.opened.done() else await asyncio.shield(link.opened)
         except Error:
             self._links.pop(loop, None)
             raise
         return link
+
+    async def _close_with_the_loop(self) -> AsyncGenerator[None, None]:
+        """`asyncio.run` waits for no task that a cancelled one starts to tidy up, but it does close each generator."""
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0)  # the caller's own generators are closed beside this one
+            while link := self._links.get(loop := asyncio.get_running_loop()):
+                await link.close()
+                if self._links.get(loop) is link:
+                    del self._links[loop]
 
     async def operation_id(self) -> str:
         return f"{(await self.link()).name}-{next(self._sequence)}"
@@ -241,6 +259,8 @@ class Connection:
             return await attempt()
         except Unanswered:
             pass
+        import tenacity  # most processes never need it
+
         began = time.monotonic()
         retries = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(Unanswered),

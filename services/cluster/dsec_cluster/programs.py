@@ -67,4 +67,5 @@ def environment(state: State, node: str | None) -> dict[str, str]:
         settings["DSEC_NODE_LABELS"] = json.dumps(state.options.labels)
     if state.options.max_sandboxes is not None:
         settings["DSEC_MAX_SANDBOXES"] = str(state.options.max_sandboxes)
-    return {LOGIN: "", **os.environ, **settings}
+    # nats-server's heap is so small that by default, with messages of 1 MiB, collecting it takes most of its time.
+    return {LOGIN: "", "GOGC": "300", **os.environ, **settings}
