@@ -64,6 +64,8 @@ class Inbox:
 
     def _give_up(self, inbox: str, cause: str) -> None:
         if reply := self._open(inbox):
+            if not self._client._server_info.get("jetstream"):  # the supervisor's way to outlast that
+                cause = "the disk that holds the bus's streams is full"
             reply.set_exception(Unanswered(cause))
 
     def give_up_all(self) -> None:

@@ -23,8 +23,10 @@ HOSTS = {
 
 
 class Namespace:
-    def __init__(self, stack):
-        argv = ["unshare", "--net", "--mount", "sh", "-c", "ip link set lo up && echo && exec cat"]
+    def __init__(self, stack, *, network=True):
+        """Of mounts, and of the network too unless told otherwise."""
+        own, start = (["--net"], "ip link set lo up") if network else ([], "true")
+        argv = ["unshare", *own, "--mount", "sh", "-c", f"{start} && echo && exec cat"]
         holder = stack.enter_context(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         assert holder.stdout.readline()
         self.pid, self.enter = holder.pid, ["nsenter", f"--target={holder.pid}", "--net", "--mount"]

@@ -11,6 +11,8 @@ from dsec_cluster.state import Server, State, write_private
 from dsec_cluster.tls import Identity
 
 ROUTE_PASSWORD = "route-password"
+NO_LIMIT = 2**60
+"""A server's default is a share of what was free when it started, which may be less than its streams hold."""
 
 
 def route_password(keys_dir: Path) -> str:
@@ -54,4 +56,6 @@ def configure(state: State, identity: Identity | None, authorization: dict[str, 
             settings["tls"] = tls = {"cert_file": identity.certificate, "key_file": identity.key, "timeout": 10}
             if state.options.peers:  # routes within a host stay on loopback
                 settings["cluster"]["tls"] = tls | ({"ca_file": state.ca} if state.ca else {})
-        write_private(programs.config_file(state, number), json.dumps(settings, indent=1, ensure_ascii=False))
+        for storing, more in ((False, {}), (True, {"jetstream": {"max_file_store": NO_LIMIT}})):
+            text = json.dumps(settings | more, indent=1, ensure_ascii=False)
+            write_private(programs.config_file(state, number, storing), text)

@@ -24,8 +24,8 @@ def python(module: str) -> list[str]:
     return [sys.executable, "-P", "-m", module]
 
 
-def config_file(state: State, number: int) -> Path:
-    return state.run_dir / f"nats{number or ''}.conf"
+def config_file(state: State, number: int, storing: bool = True) -> Path:
+    return state.run_dir / f"nats{number or ''}{'' if storing else '-without-streams'}.conf"
 
 
 def data_dir(state: State, number: int) -> Path:
@@ -33,9 +33,9 @@ def data_dir(state: State, number: int) -> Path:
     return state.home / "nats" / (f"server{number}" if state.servers[number].route_port else "")
 
 
-def server_command(state: State, number: int) -> list[str]:
-    config, data = config_file(state, number), data_dir(state, number)
-    return ["nats-server", "--config", str(config), "--jetstream", "--store_dir", str(data)]
+def server_command(state: State, number: int, storing: bool) -> list[str]:
+    store = ["--store_dir", str(data_dir(state, number))] if storing else []
+    return ["nats-server", "--config", str(config_file(state, number, storing)), *store]
 
 
 def variables_file(state: State, service: Service) -> Path:

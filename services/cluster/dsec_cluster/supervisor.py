@@ -30,6 +30,7 @@ STEADY = 10
 """A service that has run for this many seconds is no longer one that keeps dying."""
 TARGETS_FILE = "prometheus.json"
 MAX_LOG = 32 * 2**20
+DISK_FULL, DISK_FREE_AGAIN = 16 * 2**20, 64 * 2**20
 MS_SLAVE = 0x80000
 
 
@@ -64,6 +65,8 @@ class Child:
     """When to start it, while it is not running."""
     deaths: int = 0
     log_start: int = 0
+    disk_full: bool = False
+    """Of a server of the bus."""
 
 
 class Supervisor:
@@ -111,10 +114,13 @@ class Supervisor:
     def _step(self) -> None:
         """Start what is due, wait for something to happen, and record it."""
         before = repr(self.state.services)
-        pause = 0.005 if any(child.process and not child.service.ready for child in self.servers) else 2.0
+        pause = 0.005 if any(child.process and not child.service.ready for child in self.servers) else 0.5
         has_bus = not self.held_back and (not self.servers or any(child.service.ready for child in self.servers))
+        for child in self.servers if self.serving else ():
+            self._mind_disk(child)
         for child in self.children:
-            if not child.service.pid and (has_bus or child.service.name == programs.NATS):
+            replaced = child.disk_full and self.state.stream_replicas > 1
+            if not (child.service.pid or replaced) and (has_bus or child.service.name == programs.NATS):
                 if child.due <= time.monotonic():
                     self._spawn(child)
                     pause = 0
@@ -149,6 +155,23 @@ class Supervisor:
         except OSError as error:
             note(f"cannot write to the home: {error}")
 
+    def _mind_disk(self, server: Child) -> None:
+        """A server hangs for good once a write has failed. So while its disk is full it leaves the work to its peers.
+
+        One without peers runs without its streams, so that a sandbox that has filled the disk can still be stopped.
+        """
+        directory = programs.data_dir(self.state, server.service.replica)
+        try:
+            full = shutil.disk_usage(directory).free < (DISK_FREE_AGAIN if server.disk_full else DISK_FULL)
+        except OSError:
+            return
+        if full != server.disk_full:
+            note(f"the disk of {directory} {'is full, so the bus stores nothing there' if full else 'has room again'}")
+            server.disk_full, server.deaths, server.due = full, 0, 0
+            if server.process:  # our own child, which only `_step` reaps
+                with open(os.pidfd_open(server.process.pid), "rb") as pidfd:
+                    signal.pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
+
     def _spawn(self, child: Child) -> None:
         service = child.service
         env = programs.environment(self.state, service.node)
@@ -161,7 +184,7 @@ class Supervisor:
                 child.log_start = log.tell()
                 if service.name == programs.NATS:
                     child.process = subprocess.Popen(
-                        programs.server_command(self.state, service.replica),
+                        programs.server_command(self.state, service.replica, not child.disk_full),
                         env=env,
                         stdin=subprocess.DEVNULL,
                         stdout=log,
