@@ -16,6 +16,7 @@ from dsec_cluster.state import State
 from dsec_common import bus, declaring
 from dsec_common.settings import Settings
 from dsec_schemas import dialing, subjects, wire
+from dsec_schemas.errors import InvalidRequest
 from dsec_schemas.images import Mount
 
 T = TypeVar("T")
@@ -92,7 +93,10 @@ async def publish(client: Client, charter: Charter, patience: float) -> None:
 
 async def fetch(client: Client) -> Charter:
     message = await patiently(lambda: client.jetstream(timeout=2).get_last_msg(STREAM, SUBJECT), 60)
-    return wire.decode(Charter, message.data or b"")
+    try:
+        return wire.decode(Charter, message.data or b"")
+    except InvalidRequest as error:
+        raise ClusterError(f"cannot read the cluster's settings ({error}); restart a control host") from None
 
 
 async def require_unused(client: Client, nodes: list[str]) -> None:
