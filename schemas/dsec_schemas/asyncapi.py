@@ -9,6 +9,7 @@ from pydantic.json_schema import models_json_schema
 from dsec_schemas import (
     events,
     images,
+    nodes,
     operations as ops,
     overview,
     preview,
@@ -84,6 +85,10 @@ ROLLOUTS: Verbs = {
     "answer": (rollouts.Answer, rollouts.Held),
     "acknowledge": (rollouts.Acknowledge, Empty),
 }
+NODE: Verbs = {
+    "drain": (nodes.Drain, nodes.Draining),
+    **dict.fromkeys(("undrain", "progress"), (Empty, nodes.Draining)),
+}
 _PROJECT_REPLIES: dict[str, type[Model]] = {
     "list": projects.ProjectPage,
     "tokens": projects.TokenPage,
@@ -99,6 +104,8 @@ SERVICES: dict[str, tuple[Callable[[str], str], Verbs]] = {
     "node_images": (lambda verb: subjects.images(SCOPE, f"{{node}}.{verb}"), NODE_IMAGES),
     "rollouts": (lambda verb: subjects.rollouts(SCOPE, verb), ROLLOUTS),
     "projects": (lambda verb: subjects.projects(SCOPE, "{token}", verb), PROJECTS),
+    "nodes": (lambda verb: subjects.nodes(subjects.NO_NODE, verb), {"list": (Empty, nodes.Nodes)}),
+    "node": (lambda verb: subjects.nodes("{node}", verb), NODE),
 }
 PARAMETERS = {
     "scope": "The project, with `--run` added for a run token.",

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from dsec.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
     from dsec.trajectory import Step as Step
     from dsec_schemas.images import ImageInfo as ImageInfo
+    from dsec_schemas.nodes import Draining as Draining, NodeInfo as NodeInfo
     from dsec_schemas.project_requests import NewToken as NewToken, ProjectInfo as ProjectInfo
     from dsec_schemas.projects import Quota as Quota, Token as Token
     from dsec_schemas.sandboxes import Info as Info
@@ -64,6 +65,7 @@ _LAZY = {
     "dsec.sandbox": "Sandbox AsyncSandbox",
     "dsec_schemas.images": "ImageInfo",
     "dsec_schemas.project_requests": "NewToken ProjectInfo",
+    "dsec_schemas.nodes": "Draining NodeInfo",
     "dsec_schemas.projects": "Quota Token",
     "dsec_schemas.sandboxes": "Info",
 }

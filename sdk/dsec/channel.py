@@ -1,5 +1,6 @@
 """The client's side of a sandbox's operations: see `dsec_schemas.operations`."""
 
+import asyncio
 import itertools
 from collections.abc import Mapping
 from typing import TypeVar
@@ -9,7 +10,7 @@ from dsec.operation import Operation
 from dsec.replay import Replay, fingerprint, skipped_by_replay
 from dsec.result import Result
 from dsec_schemas import subjects, wire
-from dsec_schemas.errors import InvalidRequest, NotFound, SandboxLost
+from dsec_schemas.errors import InvalidRequest, Moving, NotFound, SandboxLost
 from dsec_schemas.fields import new_id
 from dsec_schemas.operations import (
     Action,
@@ -65,8 +66,13 @@ class Channel:
         if self.claim is not None and isinstance(request, Request):
             request.claim = self.claim
         subject = subjects.sandbox(self.connection.project, self.sandbox_id, verb)
-        answer = await self.connection.send(subject, wire.encode(request, data), LONG_POLL + 2, self.require_alive)
-        return wire.decode_reply(reply, answer)
+        payload, pause = wire.encode(request, data), 0.02
+        while True:
+            answer = await self.connection.send(subject, payload, LONG_POLL + 2, self.require_alive)
+            try:
+                return wire.decode_reply(reply, answer)
+            except Moving:  # its keeper gives up a move that stalls
+                await asyncio.sleep(pause := min(1.5 * pause, 0.25))
 
     async def operation(self, action: Action, content: bytes | memoryview = b"") -> Operation:
         """A new operation; or, in a replay, the one that this call began before. `content` stands for its input."""

@@ -13,6 +13,7 @@ from dsec.channel import Channel
 from dsec.connection import Connection
 from dsec.images import AsyncImages, Images
 from dsec.job import AsyncJob, Job
+from dsec.nodes import AsyncNodes, Nodes
 from dsec.opening import opening
 from dsec.overview import AsyncOnlooker, Onlooker
 from dsec.projects import AsyncProjects, AsyncTokens, Projects, Tokens
@@ -74,6 +75,7 @@ class AsyncClient(AsyncCalls):
         self.images = AsyncImages(self._connection, self.create)
         self.look = AsyncOnlooker(self._connection)
         self.rollouts = AsyncRollouts(self._connection, self.create)
+        self.nodes = AsyncNodes(self._connection)
         self.projects, self.tokens = AsyncProjects(self._connection), AsyncTokens(self._connection)
         self.project, self.role, _ = self._connection.holder
         """What the token says, which is true once the client has connected."""
@@ -219,6 +221,7 @@ class Client(Blocking[AsyncClient], Calls):
     images = Forwarded[Images]()
     look = Forwarded[Onlooker]()
     rollouts = Forwarded[Rollouts]()
+    nodes = Forwarded[Nodes]()
     projects = Forwarded[Projects]()
     tokens = Forwarded[Tokens]()
     project = Forwarded[str]()

@@ -42,7 +42,8 @@ class Operation:
 
     def release(self) -> None:
         """Let the keeper drop the operation, and end it if need be."""
-        if self.exit and sum(self.offsets) < SMALL:
+        holds_state = self._request and self._request.action.kind in ("fork", "sieve")
+        if self.exit and sum(self.offsets) < SMALL and not holds_state:
             self.channel.settled.append(self.id)  # rides on the next request
         else:
             self.channel.connection.later(self.channel.ask("release", Release(ops=[self.id]), wire.Empty))

@@ -19,7 +19,7 @@ from dsec.screen import AsyncScreen, Screen
 from dsec.submission import collect, submit
 from dsec.trajectory import Step, steps
 from dsec_schemas import subjects, wire
-from dsec_schemas.errors import Error, NotFound, SandboxLost, Superseded
+from dsec_schemas.errors import Error, Moving, NotFound, SandboxLost, Superseded
 from dsec_schemas.fields import new_id
 from dsec_schemas.images import ImageInfo
 from dsec_schemas.operations import Checkpoint, Command, Life, Pause, Processes, Read, Request, SetLifetime, SetNetwork
@@ -233,7 +233,7 @@ class AsyncSandbox:
                 return
             try:
                 wire.decode_reply(wire.Empty, await (await connection.link()).request(subject, b"", 5))
-            except Unanswered:  # no keeper has it, now or yet
+            except (Unanswered, Moving):  # no keeper has it, now or yet
                 await connection.lifecycle("stop", Stop(id=self.id), wire.Empty)
 
     async def _close_forwards(self) -> None:

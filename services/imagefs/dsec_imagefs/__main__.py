@@ -26,6 +26,7 @@ from dsec_imagefs.settings import ImageSettings
 from dsec_imagefs.storage import Storage
 from dsec_imagefs.stores import open_store
 from dsec_schemas.errors import Error
+from dsec_schemas.nodes import OVERFLOW
 from dsec_schemas.subjects import SYSTEM, held
 
 
@@ -58,9 +59,11 @@ async def imagefs(_: Settings) -> AsyncIterator[None]:
     first_use = FirstUse(settings.node, log, library)
     resolver = Resolver(log, fetcher, library, first_use)
     chores = Chores(bus, log, remote, fetcher, resolver)
-    await Api(settings.node, log, fetcher, library, resolver, mounts, chores, first_use).listen(bus)
+    overflow = OVERFLOW in settings.node_labels
+    await Api(settings.node, log, fetcher, library, resolver, mounts, chores, first_use, overflow).listen(bus)
     service.background(janitor.tidy(bus, log, mounts), vital=True)
-    service.background(janitor.clear_removed(log, followed.table, chores), vital=True)
+    if not overflow:
+        service.background(janitor.clear_removed(log, followed.table, chores), vital=True)
     service.background(reads.report(bus, settings.node))
     await bus.flush()
     try:

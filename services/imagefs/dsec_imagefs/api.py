@@ -37,6 +37,8 @@ class Api:
     mounts: Mounts
     chores: Chores
     first_use: FirstUse
+    overflow: bool
+    """Its store may be a partial copy of the cluster's, so it serves its own node alone, and stores nothing."""
     sessions: Sessions = field(default_factory=Sessions)
 
     async def listen(self, bus: Client) -> None:
@@ -67,16 +69,22 @@ class Api:
             "prefetch": self.prefetch,
             "gc": self.gc,
         }
-        for verb, handler in any_node.items():
-            await route(subjects.images("*", verb), handler, "imagefs")
-        for verb, handler in this_node.items():
-            await route(subjects.images("*", f"{self.node}.{verb}"), handler)
+        if not self.overflow:
+            for verb, handler in any_node.items():
+                await route(subjects.images("*", verb), handler, "imagefs")
+            for verb, handler in this_node.items():
+                await route(subjects.images("*", f"{self.node}.{verb}"), handler)
+            await route(subjects.node_images(self.node, "prefetch"), self.prefetch_here)
         await route(subjects.node_images(self.node, "mount"), self.mount)
-        await route(subjects.node_images(self.node, "prefetch"), self.prefetch_here)
+        await route(subjects.node_images(self.node, "reach"), self.reach)
         background(self.sessions.expire(), vital=True)
 
     async def mount(self, _: str, payload: bytes) -> Reply:
         await self.mounts.mount(wire.decode(images.Mount, payload).layers)
+        return Empty()
+
+    async def reach(self, _: str, payload: bytes) -> Reply:
+        await self.chores.require_reach(wire.decode(images.Mount, payload).layers)
         return Empty()
 
     async def get(self, project: str, payload: bytes) -> Reply:

@@ -16,7 +16,7 @@ from dsec_imagefs.remote import Remote
 from dsec_imagefs.resolver import Resolver
 from dsec_imagefs.transfers import Session
 from dsec_schemas import subjects, wire
-from dsec_schemas.errors import QuotaExceeded
+from dsec_schemas.errors import NotFound, QuotaExceeded
 from dsec_schemas.fields import Name, new_id
 from dsec_schemas.images import Digest, Mount, Progress
 
@@ -98,6 +98,13 @@ class Chores:
                 progress.total = sum(state.total or 0 for state in nodes.values())
 
         await asyncio.gather(*map(follow, self._log.catalog.nodes))
+
+    async def require_reach(self, layers: list[str]) -> None:
+        """Raises unless this node's store has every object of these layers."""
+        catalog = await self._log.current()
+        for layer in filter(None, map(catalog.layers.get, layers)):
+            if not all(await asyncio.gather(*map(self._remote.has, (layer.index, *layer.blobs)))):
+                raise NotFound(f"its store lacks the layer {layer.digest[:12]}")
 
     async def prefetch_here(self, layers: list[str], progress: Progress) -> None:
         def fetched(size: int) -> None:

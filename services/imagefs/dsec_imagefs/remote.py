@@ -43,6 +43,7 @@ class Remote:
         self._store, self._log, self._timeout = store, log, timeout
         self._threads = ThreadPoolExecutor(64, "store")
         self._gave_up = float("-inf")
+        self._present: set[str] = set()
 
     async def read(self, spans: Sequence[Span], verify: Callable[[list[bytes]], T]) -> T:
         """`verify` runs in the reading thread, and raises `Damage` to have the read tried again."""
@@ -58,6 +59,19 @@ class Remote:
             elif isinstance(cause, FileNotFoundError):
                 await self._report({span.key for span in spans})
             raise
+
+    async def has(self, key: str) -> bool:
+        """A store may be a partial copy of the cluster's, so what it lacks is not reported as damage."""
+
+        def probe() -> bool:
+            try:
+                return bool(self._store.read([Span(self._key(key), 0, 1)]))
+            except FileNotFoundError:
+                return False
+
+        if key not in self._present and await self._call("read", probe, 0, self._timeout / 6):
+            self._present.add(key)
+        return key in self._present
 
     async def put(self, key: str, data: bytes) -> None:
         if not self._log.catalog.layers:  # later, a missing folder means that the store is not mounted

@@ -4,8 +4,8 @@ It holds no sandbox itself, so it can restart at any time: its keepers tell it w
 """
 
 import asyncio
+import functools
 import logging
-import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -21,16 +21,17 @@ from dsec_common.changes import Changes
 from dsec_common.event_log import append
 from dsec_common.service import background
 from dsec_common.settings import Settings
-from dsec_nodeagent import figures
+from dsec_nodeagent import figures, layers
 from dsec_nodeagent.capacity import MAX_STARTING, Capacity
 from dsec_nodeagent.container.cgroups import Tree
 from dsec_nodeagent.keepers import Keeper, Keepers
 from dsec_nodeagent.messages import Held, Launched
+from dsec_nodeagent.moving.drain import Drainage
+from dsec_nodeagent.moving.messages import Export, Exported, Gone, Receive, Received, Staying
 from dsec_nodeagent.vm import support
 from dsec_schemas import events, streams, subjects, wire
-from dsec_schemas.errors import Error, InfrastructureError, NotFound, QuotaExceeded
-from dsec_schemas.images import Mount
-from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Heartbeat
+from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, QuotaExceeded
+from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Drain, Draining, Heartbeat, Ticket
 from dsec_schemas.sandboxes import Backend
 
 log = logging.getLogger(__name__)
@@ -40,13 +41,14 @@ MAX_ATTEMPTS = 3
 """A sandbox that fails to start goes to another node until it has been placed this often."""
 
 HEARTBEAT_GAP = 0.05
-MOUNT_TIMEOUT = 300.0
+DRAIN_TICK = 0.5
+FORK_WINDOW = 10.0
 
 
 class Agent:
     def __init__(self, settings: Settings, nats: Client) -> None:
         self._settings, self._nats, self._node = settings, nats, settings.node
-        self._layer_dir = str(settings.layer_dir)
+        self._reach, self._drainage = layers.Reach(settings, nats), Drainage(settings)
         self._backends: list[Backend] = ["container", "fncall", *support.backends()]
         tree = Tree(settings.cgroups, settings.node)
         self._capacity = Capacity(settings, tree)
@@ -56,15 +58,23 @@ class Agent:
         self._holders: dict[str, Keeper] = {}
         self._starting: dict[str, asyncio.Task[None]] = {}
         self._graders: set[str] = set()
+        self._checkpoints: dict[str, Keeper] = {}
+        """Who has lately been given the forks of each, away from their parent."""
+        self._draining: asyncio.Task[None] | None = None
         self._seen: dict[str, int] = {}
         self._changes, self._changed = Changes(), False
 
     async def open(self) -> None:
         await self._nats.subscribe(subjects.event("*", "*", "node", self._node, "ended"), cb=self._note_end)
+        await self._nats.subscribe(subjects.agent(self._node, "gone"), cb=self._note_gone)
         for keeper in await self._processes.find():
             self._adopt(keeper)
             await self._take_stock(keeper)
         await asyncio.gather(*(self._add_keeper() for _ in range(self._wanted_keepers - len(self._keepers))))
+        await bus.serve(self._nats, subjects.nodes(self._node, "*"), self._administer)
+        await bus.serve(self._nats, subjects.agent(self._node, "receive"), self._receive)
+        await bus.serve(self._nats, subjects.agent(self._node, "export"), self._export)
+        self._follow_drainage()
         await self._nats.subscribe(subjects.ROLL_CALL, cb=self._beat)
         await self._beat()
         figures.of_node(self._nats, lambda: self._heartbeat)
@@ -112,6 +122,65 @@ class Agent:
     async def _note_end(self, message: Msg) -> None:
         self._drop(wire.decode(events.Ended, message.data).ids)
 
+    async def _note_gone(self, message: Msg) -> None:
+        gone = wire.decode(Gone, message.data)
+        if (keeper := self._holders.get(gone.sandbox)) and keeper.id == gone.keeper:
+            self._drop([gone.sandbox])
+
+    async def _administer(self, message: Msg) -> Draining:
+        """Only the cluster's administrator may publish here."""
+        verb = message.subject.rpartition(".")[2]
+        if verb in ("drain", "undrain"):
+            self._drainage.change(wire.decode(Drain, message.data) if verb == "drain" else None)
+            await self._beat()
+            self._follow_drainage()
+        elif verb != "progress":
+            raise InvalidRequest(f"a node has no request {verb!r}; it has drain, undrain and progress")
+        return self._drainage.progress(self._holders.keys() | self._starting.keys())
+
+    def _follow_drainage(self) -> None:
+        if self._drainage.request and (not self._draining or self._draining.done()):
+            self._draining = background(self._drain(), vital=True)
+
+    async def _drain(self) -> None:
+        """Keepers begin moves only while they are asked to."""
+        while request := self._drainage.request:
+            subject = functools.partial(subjects.keeper, self._node, verb="drain")
+            asked = [
+                bus.ask(self._nats, subject(one.id), request, Staying, 2) for one in self._keepers if one.sandboxes
+            ]
+            answers = await asyncio.gather(*asked, return_exceptions=True)
+            self._drainage.note(answer for answer in answers if isinstance(answer, Staying))
+            await asyncio.sleep(DRAIN_TICK)
+
+    async def _receive(self, message: Msg) -> Received:
+        """Another node's keeper asks again and again, until a copy of its sandbox is ready here."""
+        request = wire.decode(Receive, message.data)
+        order, (sandbox_id,) = request.order, request.order.ids
+        self._count_ticket(order.ticket)
+        if new := sandbox_id not in self._holders:
+            lack, emptiest = await self._reach.lack(order.root.layers), await self._emptiest(1)
+            room, reason = self._room(order.spec.backend)
+            if lack or not room:
+                raise QuotaExceeded(lack or reason)
+            self._capacity.admit(sandbox_id, order.spec.backend)
+            self._hold(self._holders.get(sandbox_id, emptiest), [sandbox_id])
+        keeper = self._holders[sandbox_id]
+        try:
+            answer = await self._tell(keeper, "receive", request, Received)
+        except Error:
+            self._drop([sandbox_id] * new)
+            raise
+        if keeper in self._keepers:
+            self._hold(keeper, [sandbox_id])  # in case word of an earlier copy's end has crossed this request
+        return answer
+
+    async def _export(self, message: Msg) -> Exported:
+        request = wire.decode(Export, message.data)
+        if not (keeper := self._holders.get(request.sandbox)):
+            raise InfrastructureError(f"node {self._node} no longer holds sandbox {request.sandbox}")
+        return await self._tell(keeper, "export", request, Exported)
+
     async def _tell(self, keeper: Keeper, verb: str, request: wire.Model, reply: type[M]) -> M:
         while keeper in self._keepers:
             try:
@@ -129,9 +198,12 @@ class Agent:
         else:
             await self._stop(order)
 
-    async def _admit(self, order: events.Assigned, again: bool) -> None:
-        self._seen[order.ticket.placer] = max(order.ticket.serial, self._seen.get(order.ticket.placer, 0))
+    def _count_ticket(self, ticket: Ticket) -> None:
+        self._seen[ticket.placer] = max(ticket.serial, self._seen.get(ticket.placer, 0))
         self._announce()
+
+    async def _admit(self, order: events.Assigned, again: bool) -> None:
+        self._count_ticket(order.ticket)
         room, reason = self._room(order.spec.backend)
         if order.spec.is_grader:
             room = max(room, self._grader_room())
@@ -157,8 +229,12 @@ class Agent:
             self._announce()
 
     async def _launch(self, order: events.Assigned) -> None:
+        if order.ids[0] not in self._holders and (lack := await self._reach.lack(order.root.layers)):
+            self._drop(order.ids)
+            await self._refuse(order, order.ids, lack)
+            return
         try:
-            await self._mount(order.root.layers)
+            await layers.mount(self._settings, self._nats, order.root.layers)
             keeper = self._holders.get(order.ids[0]) or await self._choose_keeper(order)
             self._hold(keeper, order.ids)
             result = await self._tell(keeper, "start", order, Launched)
@@ -176,27 +252,22 @@ class Agent:
         await self._beat()
         await append(self._nats, order.answer(events.Refused, ids, attempt=order.attempt, reason=reason))
 
-    async def _mount(self, layers: list[str]) -> None:
-        if all(os.path.ismount(f"{self._layer_dir}/{digest}") for digest in layers):
-            return
-        deadline = time.monotonic() + MOUNT_TIMEOUT
-        while True:
-            try:
-                await bus.ask(self._nats, subjects.node_images(self._node, "mount"), Mount(layers=layers), wire.Empty)
-                return
-            except bus.Unanswered:
-                if time.monotonic() > deadline:
-                    raise
-                await asyncio.sleep(0.1)
-
     async def _choose_keeper(self, order: events.Assigned) -> Keeper:
+        """A fork goes where its checkpoint is, or will be."""
         count = len(order.ids)
-        if origin := order.spec.origin:
-            if not (keeper := self._holders.get(origin.sandbox)):
-                raise NotFound(f"sandbox {origin.sandbox} ended before its fork started")
-            if len(keeper.sandboxes) + count > 2 * self._capacity.per_keeper:
-                raise QuotaExceeded("the keeper that holds the parent is full, and forks start beside their parent")
-            return keeper
+        if not (origin := order.spec.origin):
+            return await self._emptiest(count)
+        for keeper in (self._holders.get(origin.sandbox), self._checkpoints.get(origin.checkpoint)):
+            if keeper and keeper in self._keepers:
+                if len(keeper.sandboxes) + count <= 2 * self._capacity.per_keeper:
+                    return keeper
+                if origin.grader:
+                    raise QuotaExceeded("the keeper that holds the sandbox is full, and a grader starts beside it")
+        keeper = self._checkpoints[origin.checkpoint] = await self._emptiest(count)
+        asyncio.get_running_loop().call_later(FORK_WINDOW, self._checkpoints.pop, origin.checkpoint, None)
+        return keeper
+
+    async def _emptiest(self, count: int) -> Keeper:
         async with self._growing:
             emptiest = min(self._keepers, key=lambda keeper: len(keeper.sandboxes), default=None)
             if emptiest and len(emptiest.sandboxes) + count <= self._capacity.per_keeper:
@@ -217,6 +288,8 @@ class Agent:
             await append(self._nats, order.answer(events.Ended, unknown, ending="stopped"))
 
     def _room(self, backend: Backend = "container") -> tuple[int, str]:
+        if self._drainage.request:
+            return 0, "it is drained"
         return self._capacity.room(self._count(), len(self._starting), backend)
 
     def _grader_room(self) -> int:
@@ -234,6 +307,7 @@ class Agent:
         self._changed = False
         self._capacity.measure()
         room, reason = self._room()
+        most = self._count() + room
         if (burst := max(0, MAX_STARTING - len(self._starting))) < room:
             room, reason = burst, f"it starts {MAX_STARTING} at a time"
         self._heartbeat = heartbeat = Heartbeat(
@@ -247,6 +321,9 @@ class Agent:
             sandboxes=self._count(),
             room=room,
             nearest_limit=reason,
+            most=most,
+            drained=bool(self._drainage.request),
+            out_of_reach=self._reach.lacking(),
             grader_room=self._grader_room(),
             usage=self._capacity.usage,
             seen=self._seen,

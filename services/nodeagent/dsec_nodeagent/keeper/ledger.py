@@ -16,8 +16,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.held: dict[str, Operation] = {}
-        self._forgotten: dict[str, None] = {}
-        self._floors: dict[str, int] = {}
+        self.forgotten: dict[str, None] = {}
+        self.floors: dict[str, int] = {}
 
     def find(self, op_id: str) -> Operation | None:
         """None if it is new."""
@@ -25,7 +25,7 @@ class Ledger:
             op.touched = time.monotonic()
             return op
         client, _, sequence = op_id.partition("-")
-        if op_id in self._forgotten or int(sequence) <= self._floors.get(client, -1):
+        if op_id in self.forgotten or int(sequence) <= self.floors.get(client, -1):
             raise NotFound(f"the result of operation {op_id} is no longer held")
         return None
 
@@ -34,11 +34,11 @@ class Ledger:
             op.holds = None
             if op.end is None:
                 op.cancel()
-        self._forgotten[op_id] = None
-        if len(self._forgotten) > MAX_FORGOTTEN:
-            del self._forgotten[oldest := next(iter(self._forgotten))]
+        self.forgotten[op_id] = None
+        if len(self.forgotten) > MAX_FORGOTTEN:
+            del self.forgotten[oldest := next(iter(self.forgotten))]
             client, _, sequence = oldest.partition("-")
-            self._floors[client] = max(int(sequence), self._floors.get(client, -1))
+            self.floors[client] = max(int(sequence), self.floors.get(client, -1))
 
     def trim(self) -> None:
         ended = [op for op in self.held.values() if op.end is not None]

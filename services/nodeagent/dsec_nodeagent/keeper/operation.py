@@ -45,7 +45,7 @@ class Operation:
         self.sources: dict[int, Source] = {}
         self.on_control: Callable[[Control], None] = lambda _: None
         self.on_cancel: Callable[[], None] = lambda: None
-        self._last: dict[str, int] = {}
+        self.last: dict[str, int] = {}
         self._hold: asyncio.TimerHandle | None = None
         if request.detach or not self.command:
             self._follow((0, 0))
@@ -150,11 +150,11 @@ class Operation:
 
     def _is_repeat(self, request_id: str) -> bool:
         writer, _, sequence = request_id.partition("-")
-        return int(sequence) <= self._last.get(writer, -1)
+        return int(sequence) <= self.last.get(writer, -1)
 
     def _note(self, request_id: str) -> None:
         writer, _, sequence = request_id.partition("-")
-        self._last[writer] = int(sequence)
+        self.last[writer] = int(sequence)
 
     def _feed(self, data: bytes, close: bool) -> None:
         if not isinstance(self.action, Connect):

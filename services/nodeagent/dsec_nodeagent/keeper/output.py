@@ -71,6 +71,12 @@ class Output:
             self._tail.append(bytearray(data))
         self.follow(self.unread)
 
+    def restore(self, head: bytes, tail: bytes, total: int, unread: int | None) -> None:
+        """Make an empty one hold what another did."""
+        self._head, self._tail, self.total = bytearray(head), [tail], total
+        self._first = self._held = total - len(tail)
+        self.follow(unread)
+
     def follow(self, unread: int | None) -> None:
         self.unread = unread
         self._held = max(self._held, min(self.total - self._tail_limit, self.total if unread is None else unread))

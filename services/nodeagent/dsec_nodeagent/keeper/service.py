@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -23,12 +24,17 @@ from dsec_nodeagent.keeper.backend import Backend, Host
 from dsec_nodeagent.keeper.relief import Relief
 from dsec_nodeagent.keeper.sandbox import Sandbox
 from dsec_nodeagent.messages import Held, Launched
+from dsec_nodeagent.moving.messages import POLL, Export, Gone, Pull, Receive, Received, Settle
 from dsec_nodeagent.network.control import Network, Router
 from dsec_schemas import events, subjects, wire
-from dsec_schemas.errors import Error, InfrastructureError, NotFound, SandboxLost
+from dsec_schemas.errors import Error, InfrastructureError, Moving, NotFound, SandboxLost
+from dsec_schemas.nodes import Drain
 from dsec_schemas.operations import Request
 from dsec_schemas.sandboxes import Ending
 from dsec_schemas.usage import Survey, Top, Usage
+
+if TYPE_CHECKING:
+    from dsec_nodeagent.moving.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +50,8 @@ class Entry:
     sandbox: Sandbox
     subscription: Subscription
     since: float
+    reported: bool = False
+    """Whether the log has its start."""
     timer: asyncio.TimerHandle | None = None
     ending: asyncio.Task[None] | None = None
 
@@ -57,18 +65,39 @@ class Keeper:
         self._backends: dict[str, Backend] = {}
         self._entries: dict[str, Entry] = {}
         self._starting: dict[str, asyncio.Task[Error | None]] = {}
-        self._ended: dict[str, None] = {}
+        self._ended: dict[str, bool] = {}
+        """Those that were here, and whether each has moved."""
         self._slots = asyncio.Semaphore(STARTING_AT_ONCE)
         self._last_start = 0.0
 
+    @functools.cached_property
+    def _traffic(self) -> "Traffic":
+        from dsec_nodeagent.moving.traffic import Traffic
+
+        return Traffic(self._router, self._id, self._build, self._take_in, self._leave)
+
     async def handle(self, message: Msg) -> bus.Reply:
-        """The node agent's requests. It may repeat any of them."""
-        if message.subject.endswith(".metrics"):
-            return figures.own()
-        if message.subject.endswith(".held"):
-            return Held(ids=list(self._entries.keys() | self._starting.keys()))
-        if message.subject.endswith(".top"):
-            return await self._survey(wire.decode(Survey, message.data))
+        """The requests of the node agent, and of other keepers. They may repeat any of them."""
+        match message.subject.rpartition(".")[2]:
+            case "metrics":
+                return figures.own()
+            case "held":
+                return Held(ids=list(self._entries.keys() | self._starting.keys()))
+            case "top":
+                return await self._survey(wire.decode(Survey, message.data))
+            case "drain":
+                settled = [entry.sandbox for entry in self._entries.values() if entry.reported and not entry.ending]
+                return self._traffic.departures.drain(wire.decode(Drain, message.data), settled)
+            case "export":
+                if not (entry := self._entries.get((export := wire.decode(Export, message.data)).sandbox)):
+                    raise InfrastructureError(f"node {self._settings.node} no longer holds sandbox {export.sandbox}")
+                return await self._traffic.departures.export(entry.sandbox, export)
+            case "pull":
+                return await self._traffic.outbox.pull(wire.decode(Pull, message.data))
+            case "settle":
+                return await self._traffic.outbox.settle(wire.decode(Settle, message.data))
+            case "receive":
+                return await self._receive(wire.decode(Receive, message.data))
         order = events.parse(message.data)
         if isinstance(order, events.Assigned):
             return await self._start_all(order)
@@ -108,13 +137,17 @@ class Keeper:
         failures = {key: error for key, task in tasks.items() if (error := await task)}
         if started := [key for key in order.ids if key in self._entries]:
             await append(self._nats, order.answer(events.Started, started, keeper=self._id))
+            for entry in filter(None, map(self._entries.get, started)):
+                entry.reported = True
         problem = next((wire.Problem.of(error) for error in failures.values()), None)
         return Launched(failed=list(failures), problem=problem)
 
     async def _start(self, sandbox_id: str, order: events.Assigned) -> Error | None:
         try:
+            if (origin := order.spec.origin) and origin.sandbox not in self._entries:
+                _kept = await self._traffic.arrivals.checkpoint(order, origin)
             async with self._slots:
-                await self._build(sandbox_id, order)
+                await self._create(sandbox_id, order)
         except Error as error:
             return error
         except Exception as error:
@@ -124,32 +157,77 @@ class Keeper:
             del self._starting[sandbox_id]
         return None
 
-    async def _build(self, sandbox_id: str, order: events.Assigned) -> None:
-        spec, config, since = order.spec, order.root.config, time.time()
-        if spec.backend not in self._backends:
-            self._backends[spec.backend] = backends.load(spec.backend, self._host)
-        given = order
+    async def _create(self, sandbox_id: str, order: events.Assigned) -> None:
+        spec, given, since = order.spec, order, time.time()
         if spec.is_grader:  # its log hides the parent's secrets, but no backend gets them
             given = order.model_copy(update={"spec": spec.model_copy(update={"secrets": {}})})
-        runner = await self._backends[spec.backend].create(sandbox_id, given, functools.partial(self._lose, sandbox_id))
-        network = Network(self._router, sandbox_id, order, runner)
-        sandbox = Sandbox(sandbox_id, order, runner, network, self._nats)
+        sandbox = await self._build(sandbox_id, order, given)
+        await self._enter(sandbox, since, entrypoint=spec.entrypoint)
+
+    async def _build(self, sandbox_id: str, order: events.Assigned, given: events.Assigned) -> Sandbox:
+        """Its backend and its network get the order `given`."""
+        if (name := order.spec.backend) not in self._backends:
+            self._backends[name] = backends.load(name, self._host)
+        runner = await self._backends[name].create(sandbox_id, given, functools.partial(self._lose, sandbox_id))
+        sandbox = Sandbox(sandbox_id, order, runner, Network(self._router, sandbox_id, given, runner), self._nats)
         try:
-            await network.start(lambda detail: sandbox.violations.add("network", detail))
-            if spec.entrypoint and (argv := config.entrypoint + config.cmd):
-                await sandbox.start_entrypoint(argv)
-            subscription = await bus.serve(self._nats, subjects.sandbox(order.project, sandbox_id, "*"), self._operate)
+            await sandbox.network.start(lambda detail: sandbox.violations.add("network", detail))
         except BaseException:
-            sandbox.refuse(NotFound("the sandbox did not start"))
-            await sandbox.close()
+            await sandbox.abandon()
             raise
-        entry = self._entries[sandbox_id] = Entry(sandbox_id, order, sandbox, subscription, since)
+        return sandbox
+
+    async def _enter(self, sandbox: Sandbox, since: float, *, entrypoint: bool = False) -> Entry:
+        try:
+            if entrypoint:
+                await sandbox.start_entrypoint()
+            subject = subjects.sandbox(sandbox.order.project, sandbox.id, "*")
+            subscription = await bus.serve(self._nats, subject, self._operate)
+        except BaseException:
+            await sandbox.abandon()
+            raise
+        entry = self._entries[sandbox.id] = Entry(sandbox.id, sandbox.order, sandbox, subscription, since)
         self._check_idle(entry)
+        return entry
+
+    async def _receive(self, request: Receive) -> Received:
+        (sandbox_id,), arrivals = request.order.ids, self._traffic.arrivals
+        if request.parcel.name not in arrivals.copies:
+            if sandbox_id in self._entries or sandbox_id in self._starting:
+                raise InfrastructureError("an earlier copy of it is still there")
+            arrivals.expect(request)
+            self._starting[sandbox_id] = background(self._arrive(sandbox_id, request))
+        copy = arrivals.copies[request.parcel.name]
+        if (await asyncio.wait([copy], timeout=POLL))[0] and (error := copy.result()):
+            raise error
+        if sandbox_id not in self._starting:
+            raise InfrastructureError("the move is over")
+        return Received(keeper=self._id, ready=copy.done())
+
+    async def _arrive(self, sandbox_id: str, request: Receive) -> None:
+        try:
+            await self._traffic.arrivals.take_in(request)
+        finally:
+            del self._starting[sandbox_id]
+            if entry := self._entries.get(sandbox_id):
+                self._check_idle(entry)
+            else:
+                await self._say_gone(sandbox_id)
+
+    async def _take_in(self, sandbox: Sandbox, since: float) -> None:
+        (await self._enter(sandbox, since)).reported = True
+
+    async def _say_gone(self, sandbox_id: str) -> None:
+        gone = Gone(keeper=self._id, sandbox=sandbox_id)
+        await self._nats.publish(subjects.agent(self._settings.node, "gone"), wire.encode(gone))
 
     async def _operate(self, message: Msg) -> bus.Reply:
         *_, sandbox_id, verb = message.subject.split(".")
         if not (entry := self._entries.get(sandbox_id)):
+            if self._ended.get(sandbox_id):
+                raise Moving(f"sandbox {sandbox_id} has moved to another node")
             raise NotFound(f"sandbox {sandbox_id} has ended")
+        entry.sandbox.require_settled()
         if verb == "usage":
             return self._usage(sandbox_id)
         if verb == "peek":
@@ -176,7 +254,9 @@ class Keeper:
         if entry.ending:
             return
         lifetime, awake = sandbox.lifetime, sandbox.pausing.since is None
-        if sandbox.pausing.since is not None:
+        if sandbox.moving:
+            left = 1.0
+        elif sandbox.pausing.since is not None:
             left = spec.pause_timeout - (time.monotonic() - sandbox.pausing.since)
         else:
             left = lifetime.left(sandbox.pausing) if lifetime else spec.idle_timeout - sandbox.idle_for
@@ -196,24 +276,35 @@ class Keeper:
             self._end(entry, "lost", SandboxLost(f"sandbox {entry.id} was lost: {cause}"))
 
     def _end(self, entry: Entry, ending: Ending, error: Error | None = None) -> asyncio.Task[None]:
+        problem = wire.Problem.of(error) if error else None
+        report = entry.order.answer(events.Ended, [entry.id], ending=ending, problem=problem)
+        return self._part_with(entry, error or NotFound(f"sandbox {entry.id} has ended ({ending})"), report)
+
+    def _leave(self, report: events.Moved) -> asyncio.Task[None]:
+        entry = self._entries[report.ids[0]]
+        return self._part_with(entry, Moving(f"sandbox {entry.id} has moved to another node"), report)
+
+    def _part_with(self, entry: Entry, answer: Error, report: events.Report) -> asyncio.Task[None]:
         if not entry.ending:
             if entry.timer:
                 entry.timer.cancel()
-            entry.sandbox.refuse(error or NotFound(f"sandbox {entry.id} has ended ({ending})"))
-            entry.ending = background(self._take_apart(entry, ending, error))
+            entry.sandbox.refuse(answer)
+            entry.ending = background(self._take_apart(entry, report))
         return entry.ending
 
-    async def _take_apart(self, entry: Entry, ending: Ending, error: Error | None) -> None:
+    async def _take_apart(self, entry: Entry, report: events.Report) -> None:
         try:
             await entry.sandbox.close()
         finally:
-            problem = wire.Problem.of(error) if error else None
-            await entry.sandbox.report(events.Ended, ending=ending, problem=problem)
+            report.at = time.time()
+            await append(self._nats, report)
             del self._entries[entry.id]
-            self._ended[entry.id] = None
+            self._ended[entry.id] = moved = isinstance(report, events.Moved)
             if len(self._ended) > REMEMBERED:
                 del self._ended[next(iter(self._ended))]
             background(entry.subscription.unsubscribe())
+            if moved:
+                await self._say_gone(entry.id)
 
     async def tidy(self) -> None:
         while True:

@@ -42,13 +42,17 @@ def _may_restack(machine: Machine, lineage: Lineage) -> bool:
     return bool(container.disk.device) and not pinned and container.usage().disk > WORTH_RESTACKING
 
 
+def require_room(machine: Machine, lineage: Lineage) -> None:
+    if len(machine.root.layers) + len(lineage.frozen) >= MAX_STACK:
+        raise QuotaExceeded(f"a sandbox stacks at most {MAX_STACK} layers; a move or a generation of forks adds one")
+
+
 async def checkpoint(
     runtime: Runtime, machine: Machine, lineage: Lineage, action: Checkpoint, shells: set[int]
 ) -> tuple[Lineage, Lineage]:
     """Its own lineage from here on, and that of a child that is made now."""
     container = machine.container
-    if len(machine.root.layers) + len(lineage.frozen) >= MAX_STACK:
-        raise QuotaExceeded(f"a sandbox stacks at most {MAX_STACK} layers, and each generation of forks adds one")
+    require_room(machine, lineage)
     async with container.standing_still():
         if action.kind == "fork" and not action.drop_processes and (others := container.group.processes() - shells):
             raise InvalidRequest(

@@ -17,12 +17,12 @@ MAX_OF_A_KIND, MAX_DETAIL = 50, 500
 class Violations:
     def __init__(self, report: Callable[..., Coroutine[Any, Any, None]], redact: Callable[[bytes], bytes]) -> None:
         self._report, self._redact = report, redact
-        self._seen: dict[str, set[str]] = {}
+        self.seen: dict[str, set[str]] = {}
         self._reporting: set[asyncio.Task[None]] = set()
 
     def add(self, kind: ViolationKind, detail: str) -> None:
         """Each is reported once, and only so many of each kind, so that one kind cannot hide another."""
-        seen = self._seen.setdefault(kind, set())
+        seen = self.seen.setdefault(kind, set())
         detail = self._redact(detail.encode(errors="replace")).decode()[:MAX_DETAIL]
         if detail not in seen and len(seen) <= MAX_OF_A_KIND:
             seen.add(detail)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable
 
@@ -43,9 +42,9 @@ class MicroVms:
                 runner = DiskRunner(self._host, machine, order, lose, origin, self._workshop.settings.agent_timeout)
             else:
                 runner = VmRunner(self._host, machine, order, lose, origin)
-            if origin:
+            if origin and not origin.moved:
                 await runner.leave_parent()
-            elif not files.own_disk:
+            elif not origin and not files.own_disk:
                 await runner.set_up()
         except BaseException as error:
             await (runner or machine).destroy()
@@ -56,16 +55,15 @@ class MicroVms:
 
     def _equip(self, closing: contextlib.ExitStack, order: Assigned) -> tuple[Shape, Files]:
         settings, shop, spec = self._host.settings, self._workshop, order.spec
-        if chain := drives.of_image(closing, [settings.layer_dir / digest for digest in order.root.layers]):
+        chain, layers = drives.of_root(closing, settings, order.root.layers)
+        if chain:
             if not self.display:
                 raise InvalidRequest(f'{spec.image} is a disk, which only backend="vm" can boot')
             if spec.protect or spec.entrypoint:
                 raise InvalidRequest("protect and entrypoint are not for a VM that boots its own disk")
             disk = drives.overlaid(closing, settings.node_dir, chain)
             return Shape.for_disk(spec, kvm=shop.kvm), Files(shop.payload, [disk], image_depth=len(chain))
-        paths = [settings.node_dir / "images" / digest for digest in order.root.layers]
-        shape = Shape.for_image(spec, [path.stat().st_size for path in paths], display=self.display, kvm=shop.kvm)
-        layers = [drives.owned(closing, os.open(path, os.O_RDONLY)) for path in paths]
+        shape = Shape.for_image(spec, [os.fstat(fd).st_size for fd in layers], display=self.display, kvm=shop.kvm)
         disks = [
             [
                 DiskFile(
@@ -77,9 +75,8 @@ class MicroVms:
         return shape, Files(shop.payload, disks, layers, shop.settings.dax)
 
     def _inherit(self, closing: contextlib.ExitStack, origin: Saved) -> tuple[Shape, Files]:
-        disks = [self._overlay(closing, chain) for chain in origin.files.disks]
-        layers = [drives.owned(closing, os.dup(fd)) for fd in origin.files.layers]
-        return origin.shape, dataclasses.replace(origin.files, disks=disks, layers=layers)
+        disks = [(drives.shared if origin.moved else self._overlay)(closing, chain) for chain in origin.files.disks]
+        return origin.shape, drives.with_disks(closing, origin.files, disks)
 
     def _overlay(self, closing: contextlib.ExitStack, chain: list[DiskFile]) -> list[DiskFile]:
         return drives.overlaid(closing, self._host.settings.node_dir, drives.shared(closing, chain))
@@ -87,7 +84,9 @@ class MicroVms:
     async def _start(self, machine: Machine, origin: Saved | None) -> None:
         if origin:
             machine.keep_template(origin.dump)
-            await machine.start(dump=origin.dump)
+            await machine.start(dump=origin.dump, run=not origin.moved)
+            if origin.moved:  # that was a trial: it stays saved until the original is gone
+                await machine.stop()
         elif machine.files.own_disk:
             await machine.start()
         elif self._workshop.settings.templates:

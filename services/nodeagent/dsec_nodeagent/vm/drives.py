@@ -1,15 +1,18 @@
 """The files behind a guest's disks. Each is nameless, so a crash leaves nothing. All of this blocks."""
 
 import contextlib
+import dataclasses
 import errno
 import os
 import stat
 import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from dsec_common.settings import Settings
 from dsec_nodeagent.vm import cache
-from dsec_nodeagent.vm.hardware import DiskFile
+from dsec_nodeagent.vm.hardware import DiskFile, Files
 from dsec_schemas import disks
 from dsec_schemas.errors import InvalidRequest
 
@@ -41,9 +44,9 @@ def overlaid(closing: contextlib.ExitStack, directory: Path, chain: Sequence[Dis
     return [*chain, DiskFile(fd, "qcow2", size)]
 
 
-def extents(fd: int) -> Iterator[tuple[int, int]]:
+def extents(fd: int, offset: int = 0) -> Iterator[tuple[int, int]]:
     """Where a sparse file's data starts and ends."""
-    end = 0
+    end = offset
     while True:
         try:
             start = os.lseek(fd, end, os.SEEK_DATA)
@@ -67,6 +70,25 @@ def frozen(closing: contextlib.ExitStack, directory: Path, chain: Sequence[DiskF
 
 def shared(closing: contextlib.ExitStack, chain: Sequence[DiskFile]) -> list[DiskFile]:
     return [file._replace(fd=owned(closing, os.dup(file.fd))) for file in chain]
+
+
+def with_disks(closing: contextlib.ExitStack, files: Files, disks: list[list[DiskFile]]) -> Files:
+    """The same payload and layers, for an owner that may outlast theirs."""
+    payload, *layers = (owned(closing, os.dup(fd)) for fd in (files.payload, *files.layers))
+    return dataclasses.replace(files, payload=payload, disks=disks, layers=layers)
+
+
+class Image(NamedTuple):
+    """Either a user's disk or ordinary layers."""
+
+    chain: list[DiskFile]
+    layers: list[int]
+
+
+def of_root(closing: contextlib.ExitStack, settings: Settings, layers: Sequence[str]) -> Image:
+    if chain := of_image(closing, [settings.layer_dir / digest for digest in layers]):
+        return Image(chain, [])
+    return Image([], [owned(closing, os.open(settings.node_dir / "images" / name, os.O_RDONLY)) for name in layers])
 
 
 def of_image(closing: contextlib.ExitStack, layers: Sequence[Path]) -> list[DiskFile]:

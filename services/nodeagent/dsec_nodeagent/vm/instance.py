@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import signal
 import time
@@ -21,7 +20,7 @@ from dsec_nodeagent.vm.machine import Machine
 from dsec_nodeagent.vm.origins import Saved
 from dsec_nodeagent.vm.remote import Crashed, Remote
 from dsec_schemas import wire
-from dsec_schemas.errors import InfrastructureError, QuotaExceeded, SandboxLost
+from dsec_schemas.errors import InfrastructureError, InvalidRequest, QuotaExceeded, SandboxLost
 
 ENDING_TIME = 1.0
 """A QEMU that no longer answers may be ending, and how it ends says whose fault that is."""
@@ -43,7 +42,13 @@ class Instance:
         origin: Saved | None,
     ) -> None:
         self._machine, self._node_dir, self._lose = machine, node_dir, lose
-        self.remote = Remote(machine.port.fileno(), on_hello, self.crash, origin.position if origin else None)
+        self.remote = Remote(
+            machine.port.fileno(),
+            on_hello,
+            self.crash,
+            origin.position if origin else None,
+            held=bool(origin and origin.moved),
+        )
         self.has_agent = origin.has_agent if origin else False
         self.over: Exception | None = None
         """`Crashed` if that was the guest's doing, and `SandboxLost` if it was ours."""
@@ -52,6 +57,8 @@ class Instance:
         self._switching = asyncio.Lock()
         self._state: Dump | None = None
         self._saved = contextlib.ExitStack()
+        if origin and origin.moved:
+            self._state = origin.dump.duplicate(self._saved)
         machine.on_end, machine.on_event = self._on_end, self._on_event
 
     @property
@@ -118,7 +125,7 @@ class Instance:
             return await self._put_away()
 
     async def _put_away(self) -> int:
-        if self.over:
+        if self.over or self._state:
             return 0
         try:
             self._state = await self._save(self._saved)
@@ -210,11 +217,31 @@ class Instance:
                     if not self._state:
                         await self._go_on()
             state = await asyncio.to_thread(dump.for_sharing, closing, node_dir, state, machine.shape.blocks)
-            layers = [drives.owned(closing, os.dup(fd)) for fd in machine.files.layers]
-            files = dataclasses.replace(machine.files, disks=chains, layers=layers)
+            files = drives.with_disks(closing, machine.files, chains)
             saved = Saved(machine.shape, files, state, position, self.has_agent)
             weakref.finalize(saved, closing.pop_all().close)
         return saved
+
+    @contextlib.asynccontextmanager
+    async def standing_still(self) -> AsyncIterator[Callable[[], Saved]]:
+        """Gives a function that returns the VM itself as saved, with no copy of its disks."""
+        machine, remote = self._machine, self.remote
+        with contextlib.ExitStack() as passing:
+            async with self._switching:
+                if self.over:
+                    raise InvalidRequest(f"its guest is not running: {self.over}")
+                state = self._state or await self._save(passing)
+
+                def saved() -> Saved:
+                    position = remote.position(machine.undelivered())._replace(underway=remote.underway())
+                    return Saved(machine.shape, machine.files, state, position, self.has_agent)
+
+                try:
+                    remote.catch_up()
+                    yield saved
+                finally:
+                    if not self._state and not self.over:
+                        await self._go_on()
 
     async def destroy(self) -> None:
         self.crash("it has been stopped")

@@ -82,22 +82,23 @@ class Machine:
         """The last of what QEMU and the guest's serial port have printed."""
         return self._console.decode(errors="replace")
 
-    async def start(self, *, boot: Boot | None = None, dump: Dump | None = None) -> None:
-        """Boot the guest, or go on from a `dump`."""
+    async def start(self, *, boot: Boot | None = None, dump: Dump | None = None, run: bool = True) -> None:
+        """Boot the guest, or go on from a `dump`. Unless it is to `run`, it is only loaded."""
         try:
-            await self._spawn(boot, dump)
+            await self._spawn(boot, dump, run)
             await self.qmp.call("qmp_capabilities")
             await self.qmp.call("migrate-set-capabilities", {"capabilities": _CAPABILITIES})
             if dump:
                 with open(f"/proc/self/fd/{dump.stream}", "rb") as own_offset:
                     await self._migrate("migrate-incoming", own_offset.fileno())
-            await self.qmp.call("cont")
+            if run:
+                await self.qmp.call("cont")
         except QmpError as error:
             await self.stop()
             raise InfrastructureError(f"{error}\n{self.console[-1000:]}") from None
         self._expected = False
 
-    async def _spawn(self, boot: Boot | None, dump: Dump | None) -> None:
+    async def _spawn(self, boot: Boot | None, dump: Dump | None, run: bool) -> None:
         files, self._expected = self.files, True
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             monitor, far_monitor = socket.socketpair()
@@ -116,9 +117,10 @@ class Machine:
             streams = [theirs.enter_context(open(os.devnull, "rb")).fileno(), writer, writer, *line.fds]
             # No file that it was handed can grow past the sandbox's disk. The unit is 512 bytes.
             limited = f'trap "" XFSZ; ulimit -f {self._largest_file // 512 + 1} && exec "$@"'
+            waiting = ["-incoming", "defer"] * bool(dump) + ["-S"] * (not run)
             request = {
                 "kind": "command",
-                "argv": ["/busybox", "sh", "-c", limited, "sh", *line.argv] + ["-incoming", "defer"] * bool(dump),
+                "argv": ["/busybox", "sh", "-c", limited, "sh", *line.argv, *waiting],
                 "env": {"PATH": ""},
                 "cwd": "/",
                 "user": f"{NOBODY}:{NOBODY}",

@@ -9,13 +9,17 @@ from dsec_nodeagent.vm.remote import Position
 
 @dataclass(frozen=True, eq=False)
 class Saved:
-    """A VM at one moment, for its forks."""
+    """A VM at one moment, for its forks or its next node."""
 
     shape: Shape
     files: Files
     dump: Dump
     position: Position
     has_agent: bool
+    has_baseline: bool = True
+    has_console: bool = False
+    moved: bool = False
+    """The one VM that starts from this is the original, going on."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,9 @@ cannot blame the platform: a guest that breaks the protocol, reports a failure o
 
 import itertools
 import os
+import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from dsec_common.changes import Changes
@@ -39,12 +40,24 @@ class Silent(Crashed):
     """It may only be waiting for the layer store."""
 
 
+class Underway(NamedTuple):
+    """An operation that goes on in a guest that moves."""
+
+    number: int
+    owed: int
+    """Bytes of output for which the guest has not had credit back."""
+    window: int | None
+    """For input, unless that has ended."""
+
+
 class Position(NamedTuple):
-    """Where the conversation with a saved guest stood, for its forks to go on from."""
+    """Where the conversation with a saved guest stood, for its forks or its next keeper to go on from."""
 
     number: int
     unread: bytes
     unsent: bytes
+    underway: Mapping[str, Underway] = {}
+    """By operation id."""
 
 
 class Errand(Operation):
@@ -70,11 +83,11 @@ class _Credit(pipes.Source):
     """Stands where an operation expects a pipe. Paused, it lets the guest's window run out."""
 
     def __init__(self, give: Callable[[int], None]) -> None:
-        self._give, self._paused, self._owed = give, False, 0
+        self._give, self._paused, self.owed = give, False, 0
 
     def take(self, size: int) -> None:
-        self._owed += size
-        if self._owed > MAX_AHEAD:
+        self.owed += size
+        if self.owed > MAX_AHEAD:
             raise Violation("it sent output beyond its window")
         if not self._paused:
             self.resume()
@@ -84,27 +97,33 @@ class _Credit(pipes.Source):
 
     def resume(self) -> None:
         self._paused = False
-        if self._owed >= WINDOW // 2:
-            self._give(self._owed)
-            self._owed = 0
+        if self.owed >= WINDOW // 2:
+            self._give(self.owed)
+            self.owed = 0
 
 
 class _Feed(pipes.Source):
     """Reads an operation's input as a process would, and sends it on as fast as the guest gives credit."""
 
-    def __init__(self, op: Operation, send: Callable[[Kind, bytes], None]) -> None:
+    def __init__(self, op: Operation, send: Callable[[Kind, bytes], None], window: int) -> None:
         reader, writer = os.pipe()
         super().__init__(reader, self._pass_on)
-        self._send, self._window = send, WINDOW
+        self._send, self.window = send, window
         op.input.connect(writer)
+
+    @property
+    def has_more(self) -> bool:
+        poll = select.poll()
+        poll.register(self.fd, select.POLLIN)
+        return bool(poll.poll(0))
 
     def _pass_on(self, data: bytes) -> None:
         self._send(Kind.INPUT, data)
         self.allow(-len(data))
 
     def allow(self, size: int) -> None:
-        self._window = min(self._window + size, WINDOW)
-        if self._window > 0:
+        self.window = min(self.window + size, WINDOW)
+        if self.window > 0:
             self.resume()
         else:
             self.pause()
@@ -133,6 +152,8 @@ class Remote:
         on_hello: Callable[[], None],
         on_violation: Callable[[str], None],
         position: Position | None = None,
+        *,
+        held: bool = False,
     ) -> None:
         self._link = Link(fd, self._receive, on_violation)
         self._on_hello = on_hello
@@ -140,14 +161,34 @@ class Remote:
         self._numbers = itertools.count(position.number if position else 1)
         self._requests: dict[int, _Request] = {}
         self._heard = 0
-        self._held = False
         self._closed: str | None = None
+        self._awaited = dict(position.underway) if position else {}
+        """They must be run again here before the guest goes on."""
+        self.hold(held)
         if position:
             self._link.go_on_from(position.unread, position.unsent)
 
     def position(self, undelivered: bytes) -> Position:
         unread, unsent = self._link.position()
         return Position(next(self._numbers), unread, undelivered + unsent)
+
+    def catch_up(self) -> None:
+        self._link.read()
+
+    def can_go_on_elsewhere(self, op: Operation) -> bool:
+        """Whether the guest has it, with all its input so far."""
+        for request in self._requests.values():
+            if request.op is op and request.end is None:
+                return op.started and (not request.feed or request.feed.closed or not request.feed.has_more)
+        return False
+
+    def underway(self) -> dict[str, Underway]:
+        return {
+            request.op.id: Underway(number, request.credit.owed, feed.window if feed and not feed.closed else None)
+            for number, request in self._requests.items()
+            for feed in [request.feed]
+            if request.op and request.credit
+        }
 
     def tell(self, kind: Kind, data: bytes) -> None:
         self._link.send(kind, 0, data)
@@ -160,23 +201,32 @@ class Remote:
     async def ask(self, kind: Kind, data: bytes = b"") -> None:
         number, request = next(self._numbers), _Request(None)
         self._link.send(kind, number, data)
-        wire.decode_reply(wire.Empty, await self._await_end(number, request))
+        answer = await self._await_end(number, request)
+        if kind == Kind.SETUP:  # none of the sandbox's code has run, so a failure may well be ours
+            wire.decode_reply(wire.Empty, answer)
+        else:
+            _answer(wire.Empty, answer)
 
     async def run(self, op: Operation) -> Exit:
-        number, request, link = next(self._numbers), _Request(op), self._link
-        whole = op.input.ended and len(op.input.pending) <= 1 << 16
-        start = Start.model_construct(op=op.id, action=op.action, more_input=not whole)
-        link.send(Kind.START, number, wire.encode(start) + b"\n" + (op.input.pending if whole else b""))
-        waited = time.monotonic() - op.received
+        request, link, waited = _Request(op), self._link, 0.0
+        if underway := self._awaited.pop(op.id, None):
+            number, owed, window = underway
+        else:
+            whole = op.input.ended and len(op.input.pending) <= 1 << 16
+            number, owed, window = next(self._numbers), 0, None if whole else WINDOW
+            start = Start.model_construct(op=op.id, action=op.action, more_input=not whole)
+            link.send(Kind.START, number, wire.encode(start) + b"\n" + (op.input.pending if whole else b""))
+            waited = time.monotonic() - op.received
         request.credit = _Credit(lambda size: link.send(Kind.CREDIT, number, COUNT.pack(size)))
+        request.credit.take(owed)
         op.sources = {0: request.credit, 1: request.credit}
         op.on_cancel = lambda: link.send(Kind.CANCEL, number)
         op.on_control = lambda control: link.send(Kind.CONTROL, number, wire.encode(control))
         if op.cancelled:
             op.on_cancel()
         try:
-            if not whole:
-                request.feed = _Feed(op, lambda kind, data: link.send(kind, number, data))
+            if window is not None:
+                request.feed = _Feed(op, lambda kind, data: link.send(kind, number, data), window)
             end = _checked(await self._await_end(number, request))
         finally:
             op.sources, op.on_cancel = {}, lambda: None
@@ -274,17 +324,21 @@ def _progress(request: _Request, op: Operation, kind: int, data: bytes) -> None:
         request.feed.allow(int.from_bytes(data[: COUNT.size], "little"))
 
 
-def _checked(data: bytes) -> Exit:
-    failed = data.startswith(b'{"error":')
+def _answer(model: type[M], data: bytes) -> M:
     try:
-        answer = wire.decode(wire.Failure, data) if failed else wire.decode(Exit, data)
+        if not data.startswith(b'{"error":'):
+            return wire.decode(model, data)
+        problem = wire.decode(wire.Failure, data).error
     except errors.InvalidRequest:
         raise Crashed("its agent's answer cannot be read") from None
-    if isinstance(answer, wire.Failure):
-        answer.error.message = answer.error.message[:4000]
-        if isinstance(error := answer.error.exception(), _GUEST_ERRORS):
-            raise error
-        raise Crashed(answer.error.message)
+    problem.message = problem.message[:4000]
+    if isinstance(error := problem.exception(), _GUEST_ERRORS):
+        raise error
+    raise Crashed(problem.message)
+
+
+def _checked(data: bytes) -> Exit:
+    answer = _answer(Exit, data)
     if not (answer.status != "exited") <= answer.code <= 255 or answer.status == "compile_error":
         raise Crashed("its agent reported an end that cannot be")
     return answer

@@ -1,9 +1,10 @@
 """A sandbox that is a VM: where each operation is carried out, and whose fault its end was."""
 
 import contextlib
+import dataclasses
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from dsec_common import layer_health
 from dsec_nodeagent.keeper.backend import Host
@@ -36,7 +37,8 @@ class VmRunner:
         self._vm = vm = Instance(machine, host.settings.node_dir, lose, self._on_hello, origin)
         self._machine, self._remote = machine, vm.remote
         self._display = Display(machine, vm.running) if machine.shape.display else None
-        self._has_baseline, self._has_console = origin is not None, False
+        self._has_baseline = bool(origin and origin.has_baseline)
+        self._has_console = bool(origin and origin.has_console)
 
     def _on_hello(self) -> None:
         pass
@@ -58,6 +60,14 @@ class VmRunner:
     async def leave_parent(self) -> None:
         if self._vm.has_agent:
             await self._remote.ask(Kind.REFRESH, wire.encode(fresh(renamed=True)))
+
+    def can_go_on_elsewhere(self, op: Operation) -> bool:
+        return self._remote.can_go_on_elsewhere(op)
+
+    @contextlib.asynccontextmanager
+    async def standing_still(self) -> AsyncIterator[Callable[[], Saved]]:
+        async with self._vm.standing_still() as saved:
+            yield lambda: dataclasses.replace(saved(), has_baseline=self._has_baseline, has_console=self._has_console)
 
     async def run(self, op: Operation) -> Exit:
         began = time.time()

@@ -111,8 +111,7 @@ class Workshop:
         def build(path: Path) -> None:
             asyncio.run_coroutine_threadsafe(self._make(shape, path), loop).result()
 
-        cpu = re.findall(r"^(?:model name|flags)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:2]
-        return cache.entry("template", (self._payload_name, shape, cpu), build)
+        return cache.entry("template", (self._payload_name, shape, processor()), build)
 
     async def _make(self, shape: Shape, target: Path) -> None:
         """Its disks are as large as any. A copy believes that they still are, and finds a file system at the start."""
@@ -125,6 +124,10 @@ class Workshop:
             await template.make(machine, self.boot, target)
         finally:
             await machine.destroy()
+
+
+def processor() -> list[str]:
+    return re.findall(r"^(?:model name|flags)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:2]
 
 
 _workshops: dict[Path, Workshop] = {}
