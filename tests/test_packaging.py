@@ -1,10 +1,14 @@
-"""The lock file matches pyproject.toml."""
+"""The lock file matches pyproject.toml, and an installation that cannot work says so."""
 
+import os
 import tomllib
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from dsec_cluster import ClusterError, doctor
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,3 +21,9 @@ def test_every_dependency_is_locked_to_a_version_that_it_allows():
         for wanted in map(Requirement, group):
             pinned = pins.get(canonicalize_name(wanted.name))
             assert pinned and pinned in wanted.specifier, f"{wanted} is not locked: run `make lock`"
+
+
+def test_a_python_built_without_pidfds_is_refused_before_anything_starts(monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open")
+    with pytest.raises(ClusterError, match="system's python3"):
+        doctor.require(node=False, server=True)

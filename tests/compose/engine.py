@@ -27,7 +27,9 @@ def docker(*arguments, **options):
 
 
 def has_compose():
-    return not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode
+    return (
+        shutil.which("docker") and not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode
+    )
 
 
 def daemon_pid(url):
@@ -53,13 +55,14 @@ def uplink(pid):
     command = ["slirp4netns", "--configure", "--mtu=65520", f"--ready-fd={told}", "--exit-fd=0", str(pid), "uplink"]
     with (
         tempfile.NamedTemporaryFile("w") as resolver,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, pass_fds=[told]),
+        subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[told]),
     ):
         os.close(told)
         with open(ready, "rb") as answer:
             assert answer.read(1), "slirp4netns did not start"
         print("nameserver", RESOLVER, file=resolver, flush=True)
-        subprocess.run(["nsenter", f"-t{pid}", "-m", "-p", "mount", "--bind", resolver.name, "/etc/resolv.conf"], check=True)
+        inside = ["nsenter", f"--target={pid}", "--mount", "--pid"]
+        subprocess.run([*inside, "mount", "--bind", resolver.name, "/etc/resolv.conf"], check=True)
         yield
 
 

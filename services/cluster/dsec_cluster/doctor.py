@@ -63,6 +63,9 @@ def examine(node: bool = True, server: bool = True) -> Iterator[Finding]:
     missing = ", ".join(name for name in MODULES if not importlib.util.find_spec(name))
     remedy = f"{sys.executable} lacks {missing}; in the source tree run `make setup` or `pip install '.[node]'`"
     yield Finding("the [node] extra", not missing, remedy)
+    calls = all(hasattr(os, name) for name in ("pidfd_open", "memfd_create"))
+    remedy = f"{sys.executable} was built without them, as conda's are; make the environment with the system's python3"
+    yield Finding("a Python with pidfds and memfds", calls, remedy)
     if server:
         yield _program("nats-server", "nats-server")
     if node:
