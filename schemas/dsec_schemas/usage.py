@@ -1,11 +1,14 @@
 """What sandboxes, jobs and nodes really use."""
 
+import operator
+from collections.abc import Callable
 from typing import Self
 
 from dsec_schemas.fields import Name
 from dsec_schemas.wire import Message, Model
 
-BUSIEST = 20
+BUSIEST, MAX_JOBS = 20, 1000
+"""A `Top` names this many sandboxes and jobs, the largest, so that it fits in one message."""
 
 
 class Usage(Message):
@@ -23,10 +26,13 @@ class Usage(Message):
     io_pressure: float = 0
 
     def __add__(self, other: Self) -> Self:
-        combine = {name: max if name.endswith("pressure") else sum for name in Usage.model_fields if name != "v"}
-        return self.model_copy(
-            update={name: how((getattr(self, name), getattr(other, name))) for name, how in combine.items()}
-        )
+        ours, theirs = self.__dict__, other.__dict__
+        return self.model_copy(update={name: how(ours[name], theirs[name]) for name, how in _COMBINE.items()})
+
+
+_COMBINE: dict[str, Callable[[float, float], float]] = {
+    name: max if name.endswith("pressure") else operator.add for name in Usage.model_fields if name != "v"
+}
 
 
 class Survey(Message):
@@ -38,7 +44,7 @@ class Survey(Message):
 
 class NodeUsage(Model):
     usage: Usage
-    """Its memory leaves out the page cache."""
+    """Its memory leaves out the page cache. Its disk is that of the sandboxes that were asked about."""
     memory_budget: int
     room: int
     nearest_limit: str
@@ -55,4 +61,8 @@ class Top(Message):
         self.jobs[job] = self.jobs[job] + usage if job in self.jobs else usage
 
     def trim(self) -> None:
-        self.busiest = dict(sorted(self.busiest.items(), key=lambda item: -item[1].memory)[:BUSIEST])
+        self.busiest, self.jobs = _largest(self.busiest, BUSIEST), _largest(self.jobs, MAX_JOBS)
+
+
+def _largest(rows: dict[str, Usage], count: int) -> dict[str, Usage]:
+    return dict(sorted(rows.items(), key=lambda item: -item[1].memory)[:count])

@@ -1,6 +1,7 @@
 """Overcommit: classes, accounting, and a node that is short of memory."""
 
 import os
+import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,9 +25,19 @@ def test_thread_pools_see_the_sandboxs_share(client):
             assert sb.run(probe).stdout.split() == [str(seen)] * 3
 
 
-def test_shares_follow_class_then_job_and_cannot_be_raised_from_inside(client):
+def test_a_sandbox_cannot_raise_its_priority(client):
+    deadline = "chrt -d --sched-runtime 1000000 --sched-period 2000000 0 true"
+    with client.create(qos="batch") as sb:
+        for attempt in ("chrt -f 50 true", "chrt -r 1 true", deadline, "renice -n -1 $$", "ionice -c 1 true"):
+            assert re.search("not permitted|denied", sb.run(attempt).stderr), attempt
+        assert sb.run("cat /proc/self/oom_score_adj").stdout == "500\n"
+        assert not sb.run("echo -1 >/proc/self/oom_score_adj").ok
+        assert sb.run("nice -n 5 chrt -b 0 true").ok
+
+
+def test_shares_follow_class_then_job(client):
     """All are held to one CPU, so that they compete on any host."""
-    spin = "chrt -f 50 true || renice -n -20 $$; taskset -c 0 sh -c 'while :; do :; done' &"
+    spin = "renice -n -20 $$; taskset -c 0 sh -c 'while :; do :; done' &"
     crowd, few, batch = (
         client.create_many(count, job=f"share-{name}", qos=qos)
         for name, count, qos in [("crowd", 12, "normal"), ("few", 1, "normal"), ("batch", 4, "batch")]
@@ -68,7 +79,7 @@ def test_sandboxes_share_their_layers_page_cache(client):
     with client.create() as first, client.create() as second:
         size = int(first.run(read).stdout)
         second.run(read)
-        assert second.info().usage.memory < size / 4
+        assert size > 5 * MIB and second.info().usage.memory < size / 4
 
 
 @pytest.fixture(scope="module")
