@@ -1,31 +1,35 @@
-"""The way in: creating and finding sandboxes."""
+"""The way in: creating and finding sandboxes. Its other parts load on first use, so that a command starts sooner."""
+
+from __future__ import annotations
 
 import builtins
 import functools
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
-from dsec import history
 from dsec.blocking import Blocking, Forwarded, blocking, blocking_as, iterating, wait
 from dsec.calls import AsyncCalls, Calls
 from dsec.channel import Channel
 from dsec.connection import Connection
-from dsec.images import AsyncImages, Images
 from dsec.job import AsyncJob, Job
-from dsec.nodes import AsyncNodes, Nodes
 from dsec.opening import opening
-from dsec.overview import AsyncOnlooker, Onlooker
-from dsec.projects import AsyncProjects, AsyncTokens, Projects, Tokens
-from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.sandbox import AsyncSandbox, Sandbox, open_sandbox
 from dsec.submission import collect, submit
 from dsec.trajectory import Step, steps
 from dsec_schemas import wire
 from dsec_schemas.errors import Error
-from dsec_schemas.projects import Role
 from dsec_schemas.sandboxes import Backend, Get, Info, List, Listing, Phase, Qos
 from dsec_schemas.usage import Survey, Top
+
+if TYPE_CHECKING:
+    from dsec import history
+    from dsec.images import AsyncImages, Images
+    from dsec.nodes import AsyncNodes, Nodes
+    from dsec.overview import AsyncOnlooker, Onlooker
+    from dsec.projects import AsyncProjects, AsyncTokens, Projects, Tokens
+    from dsec.rollouts import AsyncRollouts, Rollouts
+    from dsec_schemas.projects import Role
 
 
 class CreateOptions(TypedDict, total=False):
@@ -72,16 +76,47 @@ class AsyncClient(AsyncCalls):
         self, url: str | None = None, token: str | None = None, *, ca: str | None = None, role: Role | None = None
     ) -> None:
         super().__init__(Connection(url, token, ca, role or (None if token else os.environ.get("DSEC_ROLE"))))
-        self.images = AsyncImages(self._connection, self.create)
-        self.look = AsyncOnlooker(self._connection)
-        self.rollouts = AsyncRollouts(self._connection, self.create)
-        self.nodes = AsyncNodes(self._connection)
-        self.projects, self.tokens = AsyncProjects(self._connection), AsyncTokens(self._connection)
         self.project, self.role, _ = self._connection.holder
         """What the token says, which is true once the client has connected."""
 
     def __repr__(self) -> str:
         return f"AsyncClient(project={self.project!r}, role={self.role!r})"
+
+    @functools.cached_property
+    def images(self) -> AsyncImages:
+        from dsec.images import AsyncImages
+
+        return AsyncImages(self._connection, self.create)
+
+    @functools.cached_property
+    def look(self) -> AsyncOnlooker:
+        from dsec.overview import AsyncOnlooker
+
+        return AsyncOnlooker(self._connection)
+
+    @functools.cached_property
+    def rollouts(self) -> AsyncRollouts:
+        from dsec.rollouts import AsyncRollouts
+
+        return AsyncRollouts(self._connection, self.create)
+
+    @functools.cached_property
+    def nodes(self) -> AsyncNodes:
+        from dsec.nodes import AsyncNodes
+
+        return AsyncNodes(self._connection)
+
+    @functools.cached_property
+    def projects(self) -> AsyncProjects:
+        from dsec.projects import AsyncProjects
+
+        return AsyncProjects(self._connection)
+
+    @functools.cached_property
+    def tokens(self) -> AsyncTokens:
+        from dsec.projects import AsyncTokens
+
+        return AsyncTokens(self._connection)
 
     @opening
     async def create(self, image: str = "python", **options: Unpack[CreateOptions]) -> AsyncSandbox:
@@ -194,6 +229,8 @@ class AsyncClient(AsyncCalls):
         self, *, after: int | None = 0, follow: bool = False, **filters: Unpack[history.Filters]
     ) -> AsyncGenerator[history.Record, None]:
         """The project's event log, after a sequence number, or from now if that is None."""
+        from dsec import history
+
         return history.read(self._connection, history.Selection(**filters), after=after, follow=follow)
 
     async def close(self) -> None:
@@ -218,12 +255,12 @@ class Client(Blocking[AsyncClient], Calls):
         super().__init__(AsyncClient(url, token, ca=ca, role=role))
         wait(self.aio.__aenter__())
 
-    images = Forwarded[Images]()
-    look = Forwarded[Onlooker]()
-    rollouts = Forwarded[Rollouts]()
-    nodes = Forwarded[Nodes]()
-    projects = Forwarded[Projects]()
-    tokens = Forwarded[Tokens]()
+    images: Forwarded[Images] = Forwarded()
+    look: Forwarded[Onlooker] = Forwarded()
+    rollouts: Forwarded[Rollouts] = Forwarded()
+    nodes: Forwarded[Nodes] = Forwarded()
+    projects: Forwarded[Projects] = Forwarded()
+    tokens: Forwarded[Tokens] = Forwarded()
     project = Forwarded[str]()
     role = Forwarded[str]()
     create = blocking_as(Sandbox, AsyncClient.create)

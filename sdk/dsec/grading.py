@@ -20,7 +20,6 @@ from dsec.image_layers import Layers
 from dsec.result import Result
 from dsec_schemas import wire
 from dsec_schemas.errors import InvalidRequest, NotFound, QuotaExceeded, Wrecked
-from dsec_schemas.events import EventPage, ReadEvents, ViolationKind
 from dsec_schemas.fields import MIB, AbsolutePath, PathText
 from dsec_schemas.images import ImageInfo, ImageRequest, Reference
 from dsec_schemas.operations import Command, Sieve, Sieved
@@ -29,6 +28,7 @@ from dsec_schemas.trajectories import MAX_DATA
 
 if TYPE_CHECKING:
     from dsec.sandbox import AsyncSandbox
+    from dsec_schemas.events import ViolationKind
 
 _STREAMS = ("stdout_bytes", "stderr_bytes")
 Mode = Literal["sealed", "live", "in_place"]
@@ -78,7 +78,7 @@ def _fitted(plain: dict[str, Any]) -> dict[str, Any]:
 
 
 class Violation(NamedTuple):
-    kind: ViolationKind
+    kind: "ViolationKind"
     detail: str
     at: float
 
@@ -96,6 +96,8 @@ class Task(wire.Model):
 
 
 async def violations(connection: Connection, sandbox_id: str) -> list[Violation]:
+    from dsec_schemas.events import EventPage, ReadEvents  # every `dsec` command loads this module
+
     request, found = ReadEvents(sandbox=sandbox_id, type="violated"), []
     while True:
         page = await connection.lifecycle("events", request, EventPage)

@@ -44,6 +44,13 @@ def test_a_wrong_token_is_named(cluster):
     assert done.returncode == 125 and "token" in done.stderr
 
 
+def test_a_command_loads_only_what_it_uses(cluster):
+    done = cluster.cli("run", "python", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    unused = {"aiohttp.client", "rich", "requests", "dsec.rollouts", "dsec_schemas.events", "dsec_schemas.projects"}
+    assert "dsec.sandbox" in loaded and not loaded & unused
+
+
 def test_help_lists_every_command_and_loads_nothing_heavy():
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "dsec.cli", "-h"], capture_output=True, text=True)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -1,5 +1,6 @@
 """The `dsec` command. A command's module is imported only when that command runs."""
 
+import gc
 import importlib
 import os
 import signal
@@ -75,7 +76,16 @@ def _interrupt(number: int, _frame: object) -> None:
     raise SystemExit(128 + number)
 
 
+def _put_off_collecting() -> None:
+    """Imports make many objects and no garbage. A short command never collects, and a long one starts late."""
+    usual = gc.get_threshold()
+    gc.set_threshold(150_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(*usual))
+
+
 def main() -> None:
+    _put_off_collecting()
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # the search reads every installed package
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
@@ -90,3 +100,5 @@ def main() -> None:
         )
         click.echo(f"dsec: {cause}", err=True)
         sys.exit(FAILED)
+    finally:
+        gc.freeze()  # else Python's exit goes through every object, several times
