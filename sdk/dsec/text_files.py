@@ -1,4 +1,4 @@
-"""Reading the text files that users pass: traces and exported events."""
+"""Reading the text files that users pass: traces, tasks and exported events."""
 
 import json
 from collections.abc import Generator
@@ -10,10 +10,10 @@ from dsec_schemas.errors import InvalidRequest
 MAX_LINE = 8 * 2**20
 
 
-def lines(path: Path) -> Generator[tuple[int, str], None, None]:
-    """Those that are not blank, with their numbers."""
+def lines(path: Path | str) -> Generator[tuple[int, str], None, None]:
+    """Those that are not blank, with their numbers. The text `-` is standard input."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:
                     raise InvalidRequest(f"{path}, line {number}: a line has under {MAX_LINE:,} characters")
@@ -25,7 +25,7 @@ def lines(path: Path) -> Generator[tuple[int, str], None, None]:
         raise InvalidRequest(f"{path} is not UTF-8 text: save it as UTF-8, and uncompressed") from None
 
 
-def json_object(path: Path, number: int, line: str) -> dict[str, Any]:
+def json_object(path: Path | str, number: int, line: str) -> dict[str, Any]:
     try:
         if isinstance(value := json.loads(line), dict):
             return value

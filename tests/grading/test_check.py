@@ -46,4 +46,4 @@ def test_each_fault_is_named(cluster, tmp_path):
 )
 def test_a_bad_line_is_named(cluster, line, cause):
     done = cluster.cli("image", "check", "--file", "-", input=f"\n{line}\n")
-    assert done.returncode == 125 and "-:2: " in done.stderr and cause in done.stderr
+    assert done.returncode == 125 and "-, line 2: " in done.stderr and cause in done.stderr

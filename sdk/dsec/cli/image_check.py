@@ -17,21 +17,19 @@ if TYPE_CHECKING:
 
 
 def _tasks(image: str | None, path: str | None, shared: dict[str, Any]) -> list["Task"]:
-    import json
-
+    from dsec import text_files
     from dsec.checking import Task
     from dsec_schemas import wire
 
     if not path:
         return [wire.build(Task, image=image, **shared)]
     tasks = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in text_files.lines(path):
+        fields = shared | text_files.json_object(path, number, line)
         try:
-            if line.strip():
-                tasks.append(wire.build(Task, **shared | json.loads(line)))
-        except (ValueError, TypeError, dsec.InvalidRequest) as error:
-            cause = "a line is one JSON object" if isinstance(error, TypeError) else error
-            raise dsec.InvalidRequest(f"{path}:{number}: {cause}") from None
+            tasks.append(wire.build(Task, **fields))
+        except dsec.InvalidRequest as error:
+            raise dsec.InvalidRequest(f"{path}, line {number}: {error}") from None
     if not tasks:
         raise dsec.InvalidRequest(f"{path} holds no task")
     return tasks
