@@ -17,6 +17,7 @@ from dsec.blocking import Blocking, blocking, blocking_as, iterating, wait
 from dsec.channel import Channel, Data
 from dsec.file_details import Details, described
 from dsec.opening import opening
+from dsec.sources import local_errors
 from dsec.watch import AsyncWatch, Watch, find_watch, start_watch
 from dsec_schemas import errors, tree, wire
 from dsec_schemas.fields import GIB
@@ -54,9 +55,14 @@ _TYPES: dict[int, Literal["file", "directory", "symlink"]] = {
 }
 
 
+_UNREADABLE = "the sandbox's listing cannot be read"
+
+
 def _entries(data: bytes) -> Iterator[Entry]:
     offset = 0
     while offset < len(data):
+        if offset + tree.HEADER.size > len(data):
+            raise errors.Wrecked(_UNREADABLE)
         mode, uid, gid, mtime, size, length = tree.HEADER.unpack_from(data, offset)
         offset += tree.HEADER.size + length
         name = data[offset - length : offset].decode(errors="replace")
@@ -73,20 +79,9 @@ def _call(kind: str, path: Path, user: str | None, **fields: Any) -> FileCall:
     )
 
 
-@contextlib.contextmanager
-def _local_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, errors.Error):
-            raise
-        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
-        raise errors.of_errno(error.errno or 0)(f"on this machine: {where}{error.strerror}") from None
-
-
 def _digest(source: Path) -> bytes:
     digest = hashlib.sha256()
-    with _local_errors():
+    with local_errors():
         for piece in tree.pack(os.fsencode(source), anonymous=True):
             digest.update(piece)
     return digest.digest()
@@ -181,7 +176,9 @@ class AsyncFiles:
 
     async def stat(self, path: Path, *, user: str | None = None) -> Entry:
         """Of a link itself, not of its target."""
-        return next(_entries((await self._channel.run(_call("stat", path, user))).stdout_bytes))
+        for entry in _entries((await self._channel.run(_call("stat", path, user))).stdout_bytes):
+            return entry
+        raise errors.Wrecked(_UNREADABLE)
 
     async def realpath(self, path: Path, *, user: str | None = None) -> str:
         """The absolute path, with every link followed. It need not exist."""
@@ -219,7 +216,7 @@ class AsyncFiles:
 
         def gather() -> bytes:
             block, size = [], 0
-            with _local_errors():
+            with local_errors():
                 while size < wire.CHUNK - tree.BLOCK and (piece := next(pieces, None)):
                     block.append(piece)
                     size += len(piece)
@@ -271,7 +268,7 @@ class AsyncFiles:
             return None if abandoned else await anext(blocks, None)
 
         def unpack() -> None:
-            with _local_errors():
+            with local_errors():
                 tree.unpack(read, os.fsencode(target), os.fsencode(posixpath.basename(call.path)))
             read(1)  # the end of the stream, or the error that took its place
 

@@ -5,6 +5,7 @@ ever receives tars, and checks each against the digest that the image's config g
 """
 
 import contextlib
+import os
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import NamedTuple
 
@@ -44,5 +45,5 @@ def local_errors() -> Iterator[None]:
         raise
     except OSError as error:
         kind = of_errno(error.errno) if error.errno else InvalidRequest
-        where = f"{error.filename}: " if isinstance(error.filename, str) else ""
+        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
         raise kind(f"on this machine: {where}{error.strerror or error}") from None
