@@ -96,7 +96,11 @@ class Input:
         self._flush()
 
     def write(self, data: bytes, end: bool) -> None:
-        self.pending += data
+        rest = memoryview(data)
+        if rest and not self.pending and self._fd is not None:  # what the pipe takes at once is never copied
+            with contextlib.suppress(OSError):  # `_flush` meets the same error
+                rest = rest[os.write(self._fd, rest) :]
+        self.pending += rest
         self.ended |= end
         self._flush()
 
