@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from dsec_schemas.fields import Name, PathText, Text
+from dsec_schemas.fields import AbsolutePath, Name, Text
 from dsec_schemas.wire import Message, Model
 
 MAX_LAYERS = 480
@@ -35,16 +35,15 @@ def full_tag(reference: str) -> str:
     return reference if ":" in reference else f"{reference}:latest"
 
 
+def pinned(reference: str, digest: str) -> str:
+    """A reference to that very image, wherever its tag moves. A source cannot stand before our digest."""
+    return f"{'' if reference.startswith(SOURCES) else reference.partition('@')[0]}@{digest}"
+
+
 def _tag(text: str) -> str:
     if not (_TAG.fullmatch(text) or (text.startswith(SOURCES) and text.isprintable())):
         raise ValueError("an image's name is `name` or `name:tag`, in letters, digits and '._-/'")
     return full_tag(text)
-
-
-def _absolute(path: str) -> str:
-    if not path.startswith("/") or ".." in path.split("/"):
-        raise ValueError("the path in the sandbox starts with '/' and holds no '..'")
-    return path
 
 
 Tag = Annotated[Reference, AfterValidator(_tag)]
@@ -187,7 +186,7 @@ class Worker(Message):
 class Conversion(Model):
     """How a tar (plain, gzip, zstd, xz or bzip2) becomes a layer."""
 
-    at: Annotated[PathText, AfterValidator(_absolute)] = "/"
+    at: AbsolutePath = "/"
     owner: tuple[OwnerId, OwnerId] | None = None
     """The user and group of every file, in place of those in the tar."""
     whiteouts: bool = True

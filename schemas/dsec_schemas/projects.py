@@ -6,14 +6,13 @@ stands, so any number of writers need no lock.
 """
 
 import copy
-import functools
 import time
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, TypeAdapter
+from pydantic import AfterValidator, Field
 
-from dsec_schemas import subjects
+from dsec_schemas import stored, subjects
 from dsec_schemas.errors import Error, InvalidRequest, NotFound, PermissionDenied, QuotaExceeded
 from dsec_schemas.fields import Name, Size
 from dsec_schemas.wire import Message, Model, Problem
@@ -147,15 +146,7 @@ class TokenRevoked(Event):
 
 
 AnyEvent = ProjectMade | QuotaSet | ProjectRemoved | NodeReserved | TokenIssued | TokenRevoked
-
-
-@functools.cache
-def _adapter() -> TypeAdapter[AnyEvent]:
-    return TypeAdapter(Annotated[AnyEvent, Field(discriminator="type")])
-
-
-def parse(payload: bytes) -> AnyEvent:
-    return _adapter().validate_json(payload)
+parse = stored.Reader[AnyEvent]("an event of projects", AnyEvent, "type")
 
 
 class Table:

@@ -18,7 +18,7 @@ from dsec.submission import Submission
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, NotFound, SandboxLost
 from dsec_schemas.fields import new_id
-from dsec_schemas.images import SOURCES, Resolve, Resolved, Root
+from dsec_schemas.images import Resolve, Resolved, Root, pinned
 from dsec_schemas.operations import Release
 from dsec_schemas.sandboxes import Create, Spec, Stop
 
@@ -184,10 +184,7 @@ class Pools:
 
 def _pinned(spec: Spec, root: Root) -> Spec:
     """So that a pool that is added later has the same images, even if a tag has moved by then."""
-    image, *layers = (
-        f"{'' if name.startswith(SOURCES) else name.partition('@')[0]}@{root.digests[name]}"
-        for name in (spec.image, *spec.layers)
-    )
+    image, *layers = (pinned(name, root.digests[name]) for name in (spec.image, *spec.layers))
     return spec.model_copy(update={"image": image, "layers": layers})
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from dsec.channel import Channel
-from dsec.image_layers import Layers
+from dsec.image_layers import Layers, check_name
 from dsec.replay import Recorded
 from dsec_schemas import wire
-from dsec_schemas.errors import InvalidRequest
+from dsec_schemas.errors import InvalidRequest, Wrecked
 from dsec_schemas.fields import new_id
-from dsec_schemas.images import Conversion, ImageInfo, ImageRequest, PutImage
+from dsec_schemas.images import Conversion, ImageInfo, ImageRequest
 from dsec_schemas.operations import Changes
 
 Kind = Literal["added", "modified", "deleted"]
@@ -24,12 +24,15 @@ class Change(NamedTuple):
 
 async def diff(channel: Channel, exclude: Sequence[str]) -> list[Change]:
     listing = (await channel.run(wire.build(Changes, kind="diff", exclude=exclude))).stdout_bytes
-    return [Change(_KINDS[line[:1]], line[1:].decode(errors="replace")) for line in listing.split(b"\0")[:-1]]
+    try:
+        return [Change(_KINDS[line[:1]], line[1:].decode(errors="replace")) for line in listing.split(b"\0")[:-1]]
+    except KeyError:
+        raise Wrecked("the guest's list of changes cannot be read") from None
 
 
 async def snapshot(channel: Channel, name: str, exclude: Sequence[str]) -> ImageInfo:
     layers, holder = Layers(channel.connection), new_id()
-    wire.build(PutImage, holder=holder, name=name, layers=["0" * 64])  # a bad name fails before the work
+    check_name(name)
     action = wire.build(Changes, kind="pack", exclude=exclude)
     if not (root := (await channel.info()).root):
         raise InvalidRequest(f"sandbox {channel.sandbox_id} has not started")

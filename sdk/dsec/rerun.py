@@ -14,6 +14,7 @@ from dsec.result import Result
 from dsec.sandbox import AsyncSandbox
 from dsec.trajectory import Step
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound
+from dsec_schemas.images import pinned
 from dsec_schemas.operations import AnyAction
 from dsec_schemas.trajectories import placeholder
 
@@ -67,7 +68,7 @@ async def find_source(client: "AsyncClient", sandbox_id: str) -> Source:
             if step.kind == "fork" and step.result and step.result.stdout == origin["checkpoint"]:
                 return Source(parent.image, parent.options, parent.env, parent.secrets, parent.steps[:position] + steps)
         raise NotFound(f"the trajectory of {origin['sandbox']} no longer shows the fork that made {sandbox_id}")
-    image, *layers = (f"{name.partition('@')[0]}@{digests[name]}" for name in (spec["image"], *spec["layers"]))
+    image, *layers = (pinned(name, digests[name]) for name in (spec["image"], *spec["layers"]))
     options = {name: spec[name] for name in _SAME if name in spec} | {"layers": layers}
     return Source(image, options, list(spec["env"]), list(spec["secrets"]), steps)
 

@@ -10,7 +10,6 @@ import os
 import random
 import re
 import signal
-import time
 import traceback
 from pathlib import Path
 
@@ -25,6 +24,11 @@ class TooSlow(BaseException):
 
 def _memory(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _cpu():
+    """With that of the programs that a case runs."""
+    return sum(os.times()[:4])
 
 
 @contextlib.contextmanager
@@ -49,9 +53,9 @@ def fuzz(cases):
     def decorate(case):
         def test():
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-            held, end, failures = _memory("VmRSS"), time.process_time() + SECONDS, {}
+            held, end, failures = _memory("VmRSS"), _cpu() + SECONDS, {}
             for done in itertools.count():
-                if done >= cases and time.process_time() > end:
+                if done >= cases and _cpu() >= end:
                     break
                 try:
                     with in_time():

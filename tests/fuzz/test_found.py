@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import os
 import tarfile
 
 import pytest
@@ -13,6 +14,7 @@ from dsec.building.patterns import matcher
 from dsec.sources import bundles
 from dsec_imagefs import contents
 from dsec_imagefs.builder import Refused
+from dsec_nodeagent.changes import steering
 from dsec_nodeagent.network import relay
 from dsec_schemas.errors import InvalidRequest
 from tests.fuzz.fuzzing import in_time
@@ -72,6 +74,10 @@ def test_an_impossible_time_is_zero(text):
     assert Built(with_fields(mtime=text)).inodes["f"].mtime_ns == 0
 
 
+def test_a_time_counts_from_the_second_of_two_pax_headers():
+    assert Built(with_fields(comment="c")[:1024] + with_fields(mtime="1.5")).inodes["f"].mtime_ns == 1_500_000_000
+
+
 def test_a_fine_time_before_1970_is_exported():
     [(member, _)] = contents.members(Built(with_fields(mtime="-1.25")).metadata)
     assert float(member.pax_headers["mtime"]) == -1.25
@@ -88,7 +94,7 @@ def test_links_do_not_deepen_a_tree_without_end():
 
 def test_wildcards_take_no_exponential_time():
     assert not matcher("*a" * 40 + "b")("a" * 255)
-    assert words.expand("${v%%b" + "*a" * 40 + "}", {"v": "a" * 100_000}) == "a" * 100_000
+    assert words.expand("${v%%b" + "*a" * 40 + "}", {"v": "a" * 8000}) == "a" * 8000
     for pattern in ("**/a/" * 30, "[" * 100_000):
         with pytest.raises(InvalidRequest, match="at most"):
             matcher(pattern, deep=True)
@@ -96,6 +102,13 @@ def test_wildcards_take_no_exponential_time():
 
 def test_brackets_are_plain_when_trimming():
     assert words.expand("${v#[ab]}", {"v": "[ab]c"}) == "c"
+
+
+def test_a_long_dotted_key_is_a_change_and_is_not_parsed(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("a." * 8000 + "a = 1")
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, directory := os.open(tmp_path, os.O_RDONLY))
+        assert steering._settings(directory, "pyproject.toml") != {}
 
 
 def test_a_long_directive_is_refused_at_once(tmp_path):

@@ -280,6 +280,7 @@ def test_what_we_lack_is_refused_before_any_step(build, line, cause):
         ("", "no instructions"),
         ("FROM base\nRUN <<END\ntrue\nEND \n", "alone on a line"),
         ("RUN true", "before the first FROM"),
+        pytest.param("ARG a=x\n" + "ARG a=$a$a\n" * 19 + "ARG b=$a\n" * 200 + "FROM base", "in all", id="doubling"),
         ("FROM oci:/some/path", "add it as an image first"),
         ("FROM --platform=linux/s390x base", "--platform=linux/s390x is not supported"),
         ("FROM base\nCOPY --from=b / /\nFROM base AS b\nCOPY --from=0 / /", "comes later"),

@@ -21,6 +21,7 @@ from dsec_schemas.images import SOURCES, ImageConfig, ImageInfo
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SCRIPT = "/dev/shm/heredoc"
 _TAIL = 2000
+MAX_EXPANDED = 64 * 2**20
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Builder:
 
     def __post_init__(self) -> None:
         self._built: dict[int, State] = {}
+        self._expanded = 0
         facts = {"PLATFORM": str(self.platform), "OS": self.platform.os, "ARCH": self.platform.architecture}
         self._globals = State(arguments={side + name: facts[name] for side in ("TARGET", "BUILD") for name in facts})
 
@@ -74,7 +76,13 @@ class Builder:
         return next((number for number, stage in stages if name.lower() in (stage.name, str(number))), None)
 
     def _expand(self, state: State, word: str) -> str:
-        return words.expand(word, state.variables, self.dockerfile.escape)
+        return self._counted(words.expand(word, state.variables, self.dockerfile.escape))
+
+    def _counted(self, text: str) -> str:
+        self._expanded += len(text)
+        if self._expanded > MAX_EXPANDED:
+            raise InvalidRequest(f"the Dockerfile's words expand to more than {MAX_EXPANDED:,} characters in all")
+        return text
 
     async def _stage(self, number: int) -> State:
         if number not in self._built:
@@ -167,9 +175,8 @@ class Builder:
         texts = []
         for heredoc in instruction.heredocs:
             plain = heredoc.opener.endswith(("'", '"'))
-            texts.append(
-                (heredoc.name, heredoc.text if plain else words.expand(heredoc.text, state.variables, quotes=False))
-            )
+            text = heredoc.text if plain else words.expand(heredoc.text, state.variables, quotes=False)
+            texts.append((heredoc.name, self._counted(text)))
         openers = {heredoc.opener for heredoc in instruction.heredocs}
         *sources, target = [self._expand(state, word) for word in instruction.words if word not in openers] or [""]
         chown, chmod, checksum = (

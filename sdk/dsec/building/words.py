@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from dsec_schemas.errors import InvalidRequest
 
-MAX_LENGTH, _MAX_NESTING, _MAX_PATTERN = 2**20, 32, 255
+MAX_LENGTH, _MAX_NESTING, _MAX_PATTERN, _MAX_TRIMMED = 2**20, 32, 255, 2**13
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9]+")
 _OPERATOR = re.compile(r":?[-+?]|##?|%%?|\}")
 
@@ -80,6 +80,8 @@ class _Reader:
                 raise InvalidRequest(f"{name}: {other or 'it must be set'}")
             case "#" | "%" if len(other) > _MAX_PATTERN:
                 raise InvalidRequest(f"the pattern in {self._word[:200]} has more than {_MAX_PATTERN} characters")
+            case "#" | "%" if len(value) > _MAX_TRIMMED:
+                raise InvalidRequest(f"{name} has more than {_MAX_TRIMMED:,} characters, too many to trim")
             case "#" | "%":
                 return _trim(value, other, operator)
         return value

@@ -17,7 +17,7 @@ from typing import Any
 
 import nkeys
 
-from dsec_schemas import rights
+from dsec_schemas import rights, stored
 from dsec_schemas.projects import MAX_TOKENS, Token
 
 SECRET_FILE = "keys/authority"
@@ -54,7 +54,8 @@ def _derive(secret: bytes, kind: int, label: str) -> Key:
 
 class Authority:
     def __init__(self, home: Path) -> None:
-        self._secret = bytes.fromhex(json.loads((home / SECRET_FILE).read_bytes())["secret"])
+        stored.check_format(str(home / SECRET_FILE), record := (home / SECRET_FILE).read_bytes())
+        self._secret = bytes.fromhex(json.loads(record)["secret"])
         self._operator = _derive(self._secret, nkeys.PREFIX_BYTE_OPERATOR, "operator")
         self.account, self.system = self._account_key("dsec"), self._account_key("system")
 

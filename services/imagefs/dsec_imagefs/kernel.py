@@ -1,5 +1,6 @@
 """Mounting an EROFS file, by the best way that the running kernel has."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -33,17 +34,18 @@ def mount_on_loop(image: Path, target: Path) -> None:
     """The device frees itself when the last mount goes."""
     with open(image, "rb", buffering=0) as file, open("/dev/loop-control", "rb", buffering=0) as control:
         config = _LOOP_CONFIG.pack(file.fileno(), 4096, _READ_ONLY | _AUTOCLEAR | _DIRECT_IO)
-        while True:
+        for _ in range(1000):  # another process may take or remove the free device first
             path = f"/dev/loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}"
-            with open(path, "rb", buffering=0) as device:
+            with contextlib.ExitStack() as stack:
                 try:
-                    fcntl.ioctl(device, _LOOP_CONFIGURE, config)
+                    fcntl.ioctl(stack.enter_context(open(path, "rb", buffering=0)), _LOOP_CONFIGURE, config)
                 except OSError as error:
-                    if error.errno == errno.EBUSY:  # someone else took it first
-                        continue
-                    raise
+                    if error.errno not in (errno.EBUSY, errno.ENXIO, errno.ENOENT):
+                        raise
+                    continue
                 linux.mount(path, str(target), "erofs", _FLAGS)
                 return
+    raise OSError(f"no loop device can be had: {path} is missing or busy")
 
 
 def widen_fuse_queue(mount_point: Path, scratch: Path) -> None:

@@ -13,11 +13,13 @@ from nats.js.errors import NotFoundError
 from dsec_common.declaring import declare
 from dsec_common.event_log import store
 from dsec_common.settings import Settings
-from dsec_schemas import subjects, wire
+from dsec_schemas import stored, subjects, wire
 from dsec_schemas.rollouts import Rollout, Trainer
 from dsec_schemas.trajectories import RETENTION
 
 STREAM = "DSEC_ROLLOUTS"
+read_rollout = stored.Reader[Rollout]("a rollout's record", Rollout)
+read_trainer = stored.Reader[Trainer]("a trainer's record", Trainer)
 
 _until_the_bus_is_back = tenacity.retry(
     retry=tenacity.retry_if_exception_type((nats.errors.Error, TimeoutError)), wait=tenacity.wait_fixed(0.2)
@@ -43,7 +45,7 @@ class Records:
                 message = await self._stream.get_msg(STREAM, after + 1, subject, direct=True, next=True)
                 assert message.seq and message.subject and message.data
                 after = message.seq
-                yield subjects.project_of(message.subject), wire.decode(Rollout, message.data)
+                yield subjects.project_of(message.subject), read_rollout(message.data)
 
     @_until_the_bus_is_back
     async def _last(self, project: str, kind: str, name: str) -> RawStreamMsg | None:
@@ -73,7 +75,7 @@ class Records:
 
     async def trainer(self, project: str, job: str) -> str | None:
         message = await self._last(project, "trainer", job)
-        return wire.decode(Trainer, message.data).trainer if message and message.data else None
+        return read_trainer(message.data).trainer if message and message.data else None
 
     async def attach(self, project: str, trainer: Trainer) -> None:
         await self._put(project, "trainer", trainer.job, trainer)

@@ -191,7 +191,7 @@ def _mtime_ns(member: tarfile.TarInfo) -> int:
     seconds = member.mtime
     if isinstance(seconds, int) or not seconds:
         return int(seconds) * 10**9
-    exact = int(Decimal(member.pax_headers["mtime"]) * 10**9)  # a float is too coarse
+    exact = int(Decimal(member.pax_headers.get("mtime", seconds)) * 10**9)  # a float is too coarse
     return 0 if exact == erofs.IMPLIED else exact
 
 

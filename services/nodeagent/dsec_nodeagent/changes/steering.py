@@ -39,6 +39,8 @@ _WEIGHTS = (b"PK\x03\x04", b"\x80")
 """How a file of PyTorch's begins. Its name ends in `.pth` too."""
 _SECTION = re.compile(r"\[[\w:. -]+\]")
 _MAX_CONFIG = 1 << 20
+_MAX_DOTS = 100
+"""On a line of TOML. Its parser takes memory by the square of a dotted key's length."""
 
 
 def _head(parent: int, name: str, size: int) -> bytes | None:
@@ -71,6 +73,8 @@ def _settings(parent: int | None, name: str) -> object:
     text = data.decode("utf-8-sig", errors="replace")
     try:
         if name == "pyproject.toml":
+            if any(line.count(".") > _MAX_DOTS for line in text.split("\n")):
+                return text
             return tomllib.loads(text).get("tool", {}).get("pytest", {})
         if name == "package.json":
             return {key: value for key, value in json.loads(text).items() if key in ("scripts", "jest", "mocha")}
