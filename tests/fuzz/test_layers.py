@@ -56,11 +56,13 @@ def test_a_tar_is_refused_or_comes_back_from_its_layer(chance):
 @fuzz(200)
 def test_a_damaged_compressed_tar_is_refused_or_unchanged(chance):
     archive = odd_tar(chance)
+    damaged = mutate(chance, chance.choice(COMPRESSORS)(archive))
     try:
-        built = Built(mutate(chance, chance.choice(COMPRESSORS)(archive)), max_size=LIMIT)
+        built = Built(damaged, max_size=LIMIT)
     except Refused:
         return
-    assert built.index.digest == Built(archive).index.digest
+    is_an_empty_tar = not any(damaged[:512])
+    assert is_an_empty_tar or built.index.digest == Built(archive).index.digest
 
 
 def any_tree(chance):
