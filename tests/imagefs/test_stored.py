@@ -8,6 +8,7 @@ from dsec_imagefs import chunks, contents, events
 from dsec_imagefs.catalog import Catalog
 from dsec_imagefs.erofs import BLOCK
 from dsec_imagefs.index import Index
+from dsec_schemas.images import pinned
 
 STORED = Path(__file__).parent / "stored/v1"
 IMAGE = "ea59ffdfbddb973c4d8d4afd34ee75d538abee49fd528149195aeebbbc6bef9a"
@@ -20,6 +21,8 @@ def test_an_image_of_format_1_opens():
     assert not any(catalog.outcomes.values())
     image = catalog.lookup("project", "sample:v1")
     assert (image.digest, image.tags, image.config.env) == (IMAGE, {"sample:v1"}, {"K": "v"})
+    for name in ("sample:v1", "sample@other", "docker://sample", "docker://sample@sha256:other"):
+        assert catalog.lookup("project", pinned(name, IMAGE)) is image
 
     layer = catalog.sound(image.layers[0])
     index = Index((STORED / layer.index).read_bytes())
