@@ -136,10 +136,8 @@ def head(stream, subject=""):
 
 
 def record(name):
-    for _, data in messages("DSEC_TRAJECTORIES", ".step"):
-        step, body = wire.decode_with_data(trajectories.Step, data)
-        if step.call == f"record({name!r})":
-            return body[step.sizes[0] :]
+    steps = (wire.decode_with_data(trajectories.Step, data) for _, data in messages("DSEC_TRAJECTORIES", ".step"))
+    return next(body[step.sizes[0] :] for step, body in steps if step.call == f"record({name!r})")
 
 
 def newer(payload):
