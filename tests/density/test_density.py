@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import dsec
+from dsec_cluster.state import State
+from dsec_nodeagent.container.cgroups import Group, Tree
 from tests.waiting import eventually
 
 MIB = 2**20
@@ -32,7 +34,21 @@ def test_a_sandbox_cannot_raise_its_priority(client):
             assert re.search("not permitted|denied", sb.run(attempt).stderr), attempt
         assert sb.run("cat /proc/self/oom_score_adj").stdout == "500\n"
         assert not sb.run("echo -1 >/proc/self/oom_score_adj").ok
+        assert sb.run("ulimit -Hr; ulimit -He").stdout == "0\n0\n"
         assert sb.run("nice -n 5 chrt -b 0 true").ok
+
+
+def test_a_page_cache_that_fills_the_limit_is_no_shortage_of_the_sandboxs_own(cluster, client):
+    """Or a later kill for the host's sake would pass for its own `oom`."""
+    tree = Tree({key: Path(top, "sandboxes") for key, top in State.load(cluster.home).cgroups.items()}, "n0")
+    with client.create(memory="64MiB") as sb:
+        (path,) = Path(tree.unified).glob(f"*/*/{sb.id}")
+        group = Group(tree, str(path.relative_to(tree.unified)))
+        assert not group.reached_memory_limit()
+        assert sb.run("head -c 100M /dev/zero >/big && cat /big >/dev/null").ok
+        assert not group.reached_memory_limit()
+        assert sb.run(hold(128, 0)).status == "oom"
+        assert group.reached_memory_limit()
 
 
 def test_shares_follow_class_then_job(client):

@@ -60,25 +60,16 @@ class Tree:
         self.unified = f"{roots['unified']}/{node}"
         self.v1 = {name: f"{roots[name]}/{node}" for name in CONTROLLERS if name in roots}
         self.all = sorted({self.unified, *self.v1.values()})
-        self._alarm: int | None = None
-        self._alarms = 0
         self._delegated = " ".join(f"+{name}" for name in CONTROLLERS if name not in self.v1)
-
-    @property
-    def top(self) -> "Group":
-        return Group(self, "")
+        self.top = Group(self, "")
 
     def shortages(self) -> int:
-        """A count that rises whenever the node as a whole runs out of memory."""
+        """A count that rises whenever the node as a whole, or the host's nodes together, run out of memory."""
+        count = self.top.shortages()
         if "memory" not in self.v1:
-            return _count(f"{self.unified}/memory.events.local", "oom")
-        if self._alarm is None:
-            self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            with open(f"{self.v1['memory']}/memory.oom_control") as control:
-                write(f"{self.v1['memory']}/cgroup.event_control", f"{self._alarm} {control.fileno()}")
-        with contextlib.suppress(BlockingIOError):
-            self._alarms += os.eventfd_read(self._alarm)
-        return self._alarms
+            with contextlib.suppress(FileNotFoundError):  # in a guest that is the root, which has no limit
+                count += Group(self, "..").shortages()
+        return count
 
     def prepare(self, memory: int, pids: int) -> None:
         """Make the top of the tree. Its limits keep all the sandboxes together from starving the host."""
@@ -114,6 +105,7 @@ class Tree:
                     self.branch(f"{qos}/{job}")
                     os.mkdir(f"{root}/{group.name}")
             group.limit_memory(limits.memory)
+            group.shortages()
             group.limit_cpu(limits.cpu)
             write(f"{group.path('pids')}/pids.max", limits.pids)
         except OSError:
@@ -142,6 +134,8 @@ class Group:
         self.name = name
         self.unified = f"{tree.unified}/{name}"
         self.v1_tasks = sorted({f"{root}/{name}/tasks" for root in tree.v1.values()})
+        self._alarm: int | None = None
+        self._alarms = 0
 
     def path(self, controller: str) -> str:
         return f"{self._tree.v1.get(controller, self._tree.unified)}/{self.name}"
@@ -173,12 +167,22 @@ class Group:
     def refused_forks(self) -> int:
         return _count(f"{self.path('pids')}/pids.events", "max")
 
-    def reached_memory_limit(self, size: int) -> bool:
+    def shortages(self) -> int:
+        """How often it has run out of memory at its own limit. v1 counts from the first call, and ancestors' too."""
+        path = self.path("memory")
+        if "memory" not in self._tree.v1:
+            return _count(f"{path}/memory.events.local", "oom")
+        if self._alarm is None:
+            self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            with open(f"{path}/memory.oom_control", "rb", buffering=0) as control:
+                write(f"{path}/cgroup.event_control", f"{self._alarm} {control.fileno()}")
+        with contextlib.suppress(BlockingIOError):
+            self._alarms += os.eventfd_read(self._alarm)
+        return self._alarms
+
+    def reached_memory_limit(self) -> bool:
         """If not, a kill for lack of memory was for the host's sake."""
-        if "memory" in self._tree.v1:
-            peaks = [f"{self.path('memory')}/memory.{kind}max_usage_in_bytes" for kind in ("", "memsw.")]
-            return max(int(read(peak)) for peak in peaks if os.path.exists(peak)) >= size * 0.95
-        return _count(f"{self.unified}/memory.events", "oom") > 0
+        return self.shortages() > 0
 
     async def freeze(self) -> None:
         """Returns once every process has stopped."""
@@ -246,6 +250,9 @@ class Group:
 
     def remove(self) -> bool:
         """False while a process is left."""
+        if self._alarm is not None:
+            os.close(self._alarm)
+            self._alarm = None
         if not remove(self.unified):
             for entry in os.scandir(self.unified):
                 if entry.is_dir():

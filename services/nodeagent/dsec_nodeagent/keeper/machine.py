@@ -112,7 +112,7 @@ class Machine:
         short = self.container.tree.shortages() > watch.shortages
         if (ending.code or short) and (kills := group.oom_kills()) > watch.oom_kills:
             self._last.oom_kills = kills
-            if short or not group.reached_memory_limit(self.spec.memory):
+            if short or not group.reached_memory_limit():
                 raise InfrastructureError(_KILLED_FOR_NODE)
             if ending.code == KILLED and not watch.timed_out:
                 return "oom"

@@ -10,6 +10,7 @@ import errno
 import fcntl
 import marshal
 import os
+import resource
 import sys
 
 from dsec_common import linux
@@ -34,6 +35,8 @@ class Confinement:
         self._taken_away = kernel.Filter(taken_away)
         kernel.write_file("/proc/self/oom_score_adj", "500")  # out of memory, the host picks them before any service
         os.setgroups([])
+        for limit in (resource.RLIMIT_RTPRIO, resource.RLIMIT_NICE):  # the operator's would let it outrank its class
+            resource.setrlimit(limit, (0, 0))
         kernel.Filter(allowlist).load()
 
     def apply(self, user_namespace: int) -> None:

@@ -19,7 +19,7 @@ class _NativeLauncher(Launcher):
 
 
 class _WholeMachine(cgroups.Group):
-    def reached_memory_limit(self, size: int) -> bool:
+    def reached_memory_limit(self) -> bool:
         return True
 
 
