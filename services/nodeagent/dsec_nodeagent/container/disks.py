@@ -140,7 +140,7 @@ def lost_writes(disk: Disk) -> bool:
     """A sandbox can cause complaints by itself, but no failure of the device."""
     disk.complaints, fd = complaints(disk), os.open(disk.path, os.O_RDONLY)
     try:
-        disk.damaged |= linux.libc.syncfs(fd) != 0
+        disk.damaged |= bool(linux.libc.syncfs(fd))
     finally:
         os.close(fd)
     return disk.damaged
