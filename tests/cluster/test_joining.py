@@ -37,6 +37,7 @@ def test_a_node_joins_with_an_address_and_a_credential_over_tls(network, new_clu
 
     assert "already has a node named far" in twin.cli("node", "join", CONTROL, credential, "--name", "far").stderr
     assert "not a whole credential" in twin.cli("node", "join", CONTROL, "-", input="dsec1.abc").stderr
+    assert "credential has format 2" in twin.cli("node", "join", CONTROL, "-", input="dsec2.abc").stderr
 
     ask = ["curl", "--silent", "--noproxy", "*", "-o", "/dev/null", f"https://{CONTROL}:8422/"]
     assert subprocess.run([*far.enter, *ask, "--cacert", control.home / "ca.pem"]).returncode == 0

@@ -9,6 +9,7 @@ from typing import Any
 from dsec_cluster import ClusterError
 from dsec_cluster.state import State, make_directory, write_private
 from dsec_common.authority import SECRET_FILE, Authority
+from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.home import ACCESS_FILE, Access
 from dsec_schemas.projects import FIRST_TOKEN, Table
 
@@ -26,6 +27,8 @@ class Credentials:
 def _authority(home: Path) -> Authority:
     try:
         return Authority(home)
+    except InfrastructureError as error:
+        raise ClusterError(str(error)) from None
     except (ValueError, KeyError, TypeError) as error:
         raise ClusterError(f"cannot read {home / SECRET_FILE} ({error!r}); restore it from a backup") from None
 

@@ -6,12 +6,14 @@ A node's holds a service's login and the authority to trust. A control host's ho
 import base64
 import dataclasses
 import json
+import re
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dsec_cluster import ClusterError, bus, credentials, tls
 from dsec_cluster.state import Options, State, make_directory, write_private
+from dsec_schemas import stored
 from dsec_schemas.home import ACCESS_FILE
 
 PREFIX = "dsec1."
@@ -34,6 +36,8 @@ class Credential:
 
 def parse(text: str) -> Credential:
     text = "".join(text.split())  # a terminal or a mail may have broken the line
+    if (other := re.match(r"dsec(\d{1,9})\.", text)) and other[0] != PREFIX:
+        raise ClusterError(str(stored.other_format("the credential", int(other[1]))))
     try:
         unpacker = zlib.decompressobj()
         record = unpacker.decompress(base64.urlsafe_b64decode(text.removeprefix(PREFIX) + "=="), MAX_SIZE)

@@ -17,6 +17,7 @@ FORMAT = 2
 STATE_FILE = "cluster.json"
 LOCK_FILE = "supervisor.lock"
 CA_FILE = "ca.pem"
+KEYS_DIR = "keys"
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -90,7 +91,7 @@ class State:
 
     @property
     def keys_dir(self) -> Path:
-        return self.home / "keys"
+        return self.home / KEYS_DIR
 
     @property
     def run_dir(self) -> Path:
@@ -116,7 +117,8 @@ class State:
         try:
             record = json.loads(path.read_bytes())
             if (version := record.pop("v")) != FORMAT:
-                raise ValueError(f"it has format {version}, and this version reads {FORMAT}")
+                remedy = "use the dsec that wrote it"
+                raise ClusterError(f"{path} has format {version!r:.20}, and this dsec reads format {FORMAT}; {remedy}")
             record["services"] = [Service(**service) for service in record["services"]]
             record["servers"] = [Server(**server) for server in record["servers"]]
             record["options"] = Options(**record["options"])
@@ -155,6 +157,9 @@ def write_private(path: Path, text: str, mode: int = 0o600) -> None:
     with open(open_private(draft, os.O_WRONLY | os.O_TRUNC), "w", encoding="utf-8") as file:
         file.write(text)
         os.fchmod(file.fileno(), mode)
+        if path.parent.name == KEYS_DIR:  # nothing else is missed after a power cut
+            file.flush()
+            os.fsync(file.fileno())
     draft.replace(path)
 
 
