@@ -21,7 +21,7 @@ class Checker:
             self._most = max(self._most, sum(sandbox.phase != "queued" for sandbox in live))
             keys = [one.batch.spec.key for one in live if one.batch.spec.key and one.phase != "stopping"]
             self._shared_keys |= {key for key in keys if keys.count(key) > 1}
-            for sandbox_id in event["ids"] if event["type"] == "assigned" else ():
+            for sandbox_id in event["ids"] if event["type"] in ("assigned", "moved") else ():
                 self._nodes[sandbox_id].add(event["node"])
         self._sandboxes = rebuilt.state.sandboxes
         self._calls = defaultdict(list)
@@ -70,9 +70,13 @@ class Checker:
         return (self._list_of(origin.sandbox) if origin else []) + self._calls["run", sandbox_id]
 
     def _commands(self):
+        moved = {one for event in self._run.events if event["type"] == "moved" for one in event["ids"]}
         for call in self._run.calls:
             if call.verb == "run" and not call.error:
-                expected = [one.word for one in self._list_of(call.subject) if one.began <= call.began]
+                expected = []
+                for one in self._list_of(call.subject):
+                    if one.began <= call.began:  # a move keeps files, and ends shells
+                        expected = [*([] if one.fresh_shell and call.subject in moved else expected), one.word]
                 if call.answer != expected:
                     yield f"a command was lost or repeated in {call.subject}: {call.answer}, not {expected}"
                 logged = [
@@ -134,7 +138,7 @@ class Checker:
         if call.error == "InfrastructureError":
             return any(
                 fault.kind == "kill"
-                and fault.process in ("launcher", "fuse")
+                and fault.process == "launcher"
                 and call.began - NOTICED <= fault.began <= call.ended
                 for one in own
                 for fault in self._faults_near(one)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -121,11 +122,27 @@ class Hosts:
                 stack.callback(self.namespaces[name].run, f"nft delete table {table}")
             yield
 
+    @contextlib.contextmanager
+    def drained(self, node):
+        """A node that is lost can be neither drained nor undrained until it has returned."""
+
+        async def ask(draining):
+            async with self.operator() as root, asyncio.timeout(100):
+                while True:
+                    with contextlib.suppress(dsec.NotFound):
+                        order = functools.partial(root.nodes.drain, drop_processes=True, timeout=0)
+                        return await (order if draining else root.nodes.undrain)(node)
+                    await asyncio.sleep(0.5)
+
+        asyncio.run(ask(True))
+        yield
+        asyncio.run(ask(False))
+
     def sandboxes(self, node):
-        """The ids of those that have processes there."""
+        """The ids of those that have processes there which can run."""
         groups = (self.unified[node] / "sandboxes" / node).glob("*/*/*/cgroup.events")
         with contextlib.suppress(OSError):  # a cgroup went while it was being listed
-            return [path.parent.name for path in groups if "populated 1" in read(path)]
+            return [path.parent.name for path in groups if "populated 1\nfrozen 0" in read(path)]
         return self.sandboxes(node)
 
     def unready(self):

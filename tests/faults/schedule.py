@@ -1,7 +1,7 @@
 """Which faults a seed brings, and when.
 
-Three lanes run side by side: the bus, the control services and the nodes. Faults in one lane never overlap, so two
-of the three servers are always whole.
+Four lanes run side by side: the bus, the control services, the nodes, and drains. Faults in one lane never overlap,
+so two of the three servers are always whole.
 """
 
 import random
@@ -19,7 +19,7 @@ BRIEF, LONG = (0.5, 3), (NODE_TIMEOUT + 1, NODE_TIMEOUT + 4)
 @dataclass
 class Fault:
     kind: str
-    """"kill" or "stall" a process; "cut" a host from all others; "split" a control host from the other two."""
+    """One can `kill` or `stall` a process, `cut` a host off, `split` a control host from its peers, or `drain`."""
     host: str
     process: str = ""
     at: float = 0
@@ -56,6 +56,12 @@ def _of_node(rng):
     return Fault(kind, host, process, seconds=_length(rng))
 
 
+def _drains(rng):
+    return [Fault("drain", rng.choice(NODES), at=rng.uniform(1, WINDOW), seconds=rng.uniform(*BRIEF))] * rng.randrange(
+        2
+    )
+
+
 def lanes(seed):
     rng, planned = random.Random(seed), []
     for draw, rest in ((_of_bus, 6), (_of_service, 1), (_of_node, 2)):
@@ -65,10 +71,12 @@ def lanes(seed):
             planned[-1].append(fault := draw(rng))
             fault.at = at
             at += fault.seconds + rest + rng.uniform(0, 3)
-    return planned
+    return [*planned, _drains(rng)]
 
 
 def _harm(hosts, fault):
+    if fault.kind == "drain":
+        return hosts.drained(fault.host)
     if fault.process:
         return hosts.signalled(fault.host, fault.process, signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)
     others = CONTROLS if fault.kind == "split" else ADDRESSES

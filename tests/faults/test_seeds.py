@@ -1,5 +1,6 @@
 """Each seed is a schedule of faults under load. `DSEC_FAULT_SEEDS=0-99` chooses others than the short run's."""
 
+import asyncio
 import contextlib
 import dataclasses
 import json
@@ -11,10 +12,11 @@ from pathlib import Path
 
 import pytest
 
+import dsec
 from tests.conftest import temporary
 from tests.faults import leaks, schedule, workload
 from tests.faults.checker import Checker
-from tests.faults.hosts import NODES, QUOTA, Hosts
+from tests.faults.hosts import ADDRESSES, NODE_TIMEOUT, NODES, QUOTA, Hosts
 
 SHORT_RUN = "1,2"
 
@@ -29,21 +31,23 @@ class Bench:
 
     def __init__(self, session):
         self._session, self._stack = session, contextlib.ExitStack()
-        self.hosts, self._position = None, 0
+        self.hosts = None
 
-    def _open(self):
+    def open(self):
         def new_cluster(*args, **options):
             return self._stack.enter_context(temporary(self._session, args, **options))
 
-        directory = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
-        self.hosts, self._position = Hosts(self._stack, new_cluster, directory), 0
+        if not self.hosts:
+            directory = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+            self.hosts = Hosts(self._stack, new_cluster, directory)
+        return self.hosts
 
     def close(self):
         hosts, self.hosts = self.hosts, None
         self._stack.close()
         assert not hosts or not [one for node in NODES for one in leaks.of_stopped_node(hosts, node)]
 
-    def _left_over(self):
+    def left_over(self):
         deadline = time.monotonic() + 30
         while True:
             found = [f"{one} is not ready" for one in self.hosts.unready()]
@@ -53,11 +57,9 @@ class Bench:
             time.sleep(0.25)
 
     def play(self, seed, lanes, run):
-        if not self.hosts:
-            self._open()
-        self.hosts.run(workload.play(self.hosts, run, f"seed{seed}", lanes, self._position))
-        self._position = run.events[-1]["sequence"]
-        run.leaks = self._left_over()
+        hosts = self.open()
+        hosts.run(workload.play(hosts, run, f"seed{seed}", lanes))
+        run.leaks = self.left_over()
 
     def keep_evidence(self, seed, run):
         kept = Path(tempfile.mkdtemp(prefix=f"dsec-seed{seed}-", dir="/var/tmp"))
@@ -78,8 +80,10 @@ def summary(run):
     commands = [call for call in run.calls if call.verb == "run"]
     lost = sum(ending == "lost" for ending in run.endings.values())
     longest = max((call.ended - call.began for call in commands), default=0)
+    moves = sum(event["type"] == "moved" for event in run.events)
     faults = ", ".join(map(str, sorted(run.faults, key=lambda fault: fault.at)))
-    return f"{len(run.endings)} sandboxes, {lost} lost, {len(commands)} commands, the longest {longest:.0f} s; {faults}"
+    sandboxes = f"{len(run.endings)} sandboxes, {lost} lost, {moves} moves"
+    return f"{sandboxes}, {len(commands)} commands, the longest {longest:.0f} s; {faults}"
 
 
 @pytest.mark.parametrize("seed", seeds())
@@ -98,3 +102,31 @@ def test_seed(bench, seed, request):
         raise
     finally:
         request.node.user_properties.append(("summary", summary(run)))
+
+
+def test_a_node_that_is_cut_off_frees_its_quota_in_time_and_clears_up_when_it_returns(bench):
+    async def story():
+        async with hosts.client() as client:
+            sandboxes = await client.create_many(QUOTA, "busybox")
+            node = (await sandboxes[0].info()).node
+            doomed = [one for one in sandboxes if one.id in hosts.sandboxes(node)]
+            seen = " ".join(leaks.of_idle_node(hosts, node))
+            assert all(sign in seen for sign in (f"/{doomed[0].id}", "process", "mounted disks"))
+            with hosts.cut(node, ADDRESSES.keys() - {node}):
+                began = time.time()
+                running = asyncio.create_task(doomed[0].run("sleep 1"))
+                heirs = await client.create_many(len(doomed), "busybox")
+                assert (await client.info(doomed[0].id)).ended_at - began < NODE_TIMEOUT + 3
+                assert sorted(hosts.sandboxes(node)) == sorted(one.id for one in doomed)
+                with pytest.raises(dsec.SandboxLost, match="silent"):
+                    await running
+            while hosts.sandboxes(node):
+                await asyncio.sleep(0.1)
+            for one in [*sandboxes, *heirs]:
+                with pytest.raises(dsec.SandboxLost) if one in doomed else contextlib.nullcontext():
+                    assert (await one.run("echo kept")).stdout == "kept\n"
+                await one.stop()
+
+    hosts = bench.open()
+    hosts.run(asyncio.wait_for(story(), 90))
+    assert not bench.left_over()

@@ -29,6 +29,7 @@ class Call:
     ended: float = 0
     answer: list[str] | None = None
     """The ids that a create or a fork gave, or the words that a command printed."""
+    fresh_shell: bool = False
     error: str | None = None
     message: str = ""
 
@@ -85,6 +86,7 @@ class Caller:
                 result = await shell.run(f'list="$list {word}"; sleep {nap}; echo $list')
             else:
                 result = await sandbox.run(f"echo {word} >>/list; sleep {nap}; cat /list")
+            call.fresh_shell = result.fresh_shell
             call.answer = result.stdout.split() + ([] if result.ok else [repr(result)])
 
     async def _stop(self, sandbox):
@@ -135,13 +137,14 @@ async def _watch(hosts, run):
         await asyncio.sleep(0.25)
 
 
-async def _read_back(client, run, job, after):
+async def _read_back(client, run, job, since):
     """The last sandboxes of a node that was cut off may take a moment to end."""
     deadline = time.monotonic() + 30
     while await client.list_info(job=job) and time.monotonic() < deadline:
         await asyncio.sleep(0.2)
-    run.events = [event async for event in client.events(after=after)]
-    batches = {event["batch"]: event["count"] for event in run.events if event["type"] == "admitted"}
+    events = [event async for event in client.events(since=since)]
+    batches = {event["batch"]: event["count"] for event in events if event["type"] == "admitted"}
+    run.events = [event for event in events if event["batch"] in batches or "request" in event]
 
     async def look_up(sandbox):
         run.endings[sandbox], run.steps[sandbox] = (await client.info(sandbox)).ending, []
@@ -151,9 +154,9 @@ async def _read_back(client, run, job, after):
     await asyncio.gather(*(look_up(f"{batch}-{number}") for batch, count in batches.items() for number in range(count)))
 
 
-async def play(hosts, run, job, lanes, after):
-    """Fill `run` in. `after` is where the event log stood."""
-    over = asyncio.Event()
+async def play(hosts, run, job, lanes):
+    """Fill `run` in."""
+    over, since = asyncio.Event(), time.time()
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(asyncio.create_task(_watch(hosts, run)).cancel)
         clients = [await stack.enter_async_context(hosts.client()) for _ in range(RESIDENTS + VISITORS)]
@@ -164,4 +167,4 @@ async def play(hosts, run, job, lanes, after):
             await asyncio.gather(*(asyncio.to_thread(schedule.inflict, hosts, lane) for lane in lanes))
             await asyncio.sleep(1)
             over.set()
-        await _read_back(clients[0], run, job, after)
+        await _read_back(clients[0], run, job, since)
