@@ -57,9 +57,8 @@ def _of_node(rng):
 
 
 def _drains(rng):
-    return [Fault("drain", rng.choice(NODES), at=rng.uniform(1, WINDOW), seconds=rng.uniform(*BRIEF))] * rng.randrange(
-        2
-    )
+    drain = Fault("drain", rng.choice(NODES), at=rng.uniform(1, WINDOW), seconds=rng.uniform(*BRIEF))
+    return [drain] * rng.randrange(2)
 
 
 def lanes(seed):
