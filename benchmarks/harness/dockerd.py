@@ -60,7 +60,8 @@ def _wait_until_ready(url: str, holder: subprocess.Popen[bytes], log: Path) -> N
 def private_docker(directory: Path, registries: Sequence[str] = ()) -> Iterator[str]:
     """Run a daemon, and yield its address, as `DOCKER_HOST` takes it.
 
-    With `registries`, it shares the caller's network namespace, and pulls from them over plain HTTP.
+    With `registries`, it shares the caller's network namespace, and pulls from them over plain HTTP. That namespace
+    must be a private one, since the daemon may remove a `docker0` that it finds there.
     """
     if not shutil.which("dockerd", path=SEARCH_PATH):
         raise RuntimeError("dockerd is missing: apt install docker.io")
