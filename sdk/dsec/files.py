@@ -134,9 +134,10 @@ class AsyncFiles:
                     if not op:
                         op = stack.enter_context(await self._channel.operation(_call("write", path, user)))
                         await op.start(more_input=True, detach=True)
-                    if not await op.write(memoryview(pending[: (whole := len(pending) - len(pending) % wire.CHUNK)])):
+                    whole = len(pending) - len(pending) % wire.CHUNK
+                    ready, pending = memoryview(pending)[:whole], pending[whole:]
+                    if not await op.write(ready):
                         break
-                    del pending[:whole]
             if op:
                 await op.write(memoryview(pending), close=True)
                 await op.collect()

@@ -109,7 +109,8 @@ async def upload(request: web.Request) -> web.Response:
     path = request.query.get("path")
     async with _box(request) as box:
         if request.content_type == "application/octet-stream":
-            return bodies.reply([await _write(request, box, _path(path), request.content.iter_any())])
+            blocks = request.content.iter_chunked(CHUNK)  # aiohttp then reads this far ahead while one is sent on
+            return bodies.reply([await _write(request, box, _path(path), blocks)])
         if request.content_type != "multipart/form-data":
             raise Refusal(415, "a file is sent as application/octet-stream or multipart/form-data")
         written = []
