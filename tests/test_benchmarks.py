@@ -43,6 +43,13 @@ def test_an_advantage_above_one_is_always_better():
     assert [report.advantage(figure, figures) for figure in figures] == [4, 1, 0.25, 1]
 
 
+def test_a_command_line_is_compared_only_with_dockers():
+    times = {"dsec": 1, "dsec, CLI": 8, "Docker": 2, "Docker, CLI": 4}
+    figures = [report.Figure("time", system, value, "ms", "") for system, value in times.items()]
+    assert [report.advantage(figure, figures) for figure in figures[:2]] == [2, 0.5]
+    assert report.advantage(figures[1], figures[:3]) is None
+
+
 def test_a_quick_run_measures_every_system_and_leaves_nothing(tmp_path):
     def cgroups():
         """Unlike `rglob`, a walk goes on when another test's cgroup vanishes under it."""
