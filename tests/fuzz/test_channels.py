@@ -48,7 +48,7 @@ def test_a_guest_can_neither_hang_its_keeper_nor_blame_the_platform(chance):
             guest = remote.Remote(ours.fileno(), lambda: None, lambda cause: guest.close(cause))
             start = Start(op="a-1", action=Command(command="true"), more_input=chance.random() < 0.5)
             op = Operation(start, b"input")
-            waiting = asyncio.ensure_future(guest.run(op))
+            waiting = asyncio.ensure_future(guest.run(op) if chance.random() < 0.7 else guest.ask(Kind.SYNC))
             for piece in pieces(chance, sent):
                 await asyncio.sleep(0)
                 theirs.sendall(piece)

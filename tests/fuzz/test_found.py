@@ -117,6 +117,12 @@ def test_a_long_directive_is_refused_at_once(tmp_path):
         dockerfile.parse(path)
 
 
+def test_a_continued_line_of_nothing_is_refused(tmp_path):
+    (path := tmp_path / "Dockerfile").write_text("FROM a\n\\\n")
+    with pytest.raises(InvalidRequest, match="no instruction"):
+        dockerfile.parse(path)
+
+
 def test_a_report_cannot_multiply_itself():
     declared = b'<!DOCTYPE a [<!ATTLIST testcase name CDATA "' + b"n" * 2**20 + b'">]>'
     assert junit.outcomes(declared + b"<a>" + b"<testcase/>" * 100_000 + b"</a>", ["t"]) == {"t": "missing"}

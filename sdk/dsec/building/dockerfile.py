@@ -125,6 +125,8 @@ def _commands(path: Path, text: str) -> Any:
 
 
 def _instruction(command: Any) -> Instruction:
+    if not command.cmd:
+        raise InvalidRequest("this line is continued, but holds no instruction")
     name, words = command.cmd.upper(), command.value
     flags = {flag: value for flag, _, value in (item.removeprefix("--").partition("=") for item in command.flags)}
     if name not in IGNORED:

@@ -6,6 +6,7 @@ that it is up to date.
 """
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -24,6 +25,7 @@ from dsec_schemas import subjects, wire
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.fields import new_id
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STREAM = "dsec-images"
@@ -88,7 +90,13 @@ class Log:
                 messages = await asyncio.gather(*(self._js.get_msg(STREAM, number) for number in numbers))
                 for number, message in zip(numbers, messages, strict=True):
                     project = subjects.project_of(message.subject or "")
-                    self.catalog.apply(number, project, events.parse(message.data or b""))
+                    try:
+                        event = events.parse(message.data or b"")
+                    except ValueError as error:
+                        log.error("skipping catalog event %d, which cannot be read: %s", number, error)
+                        self.catalog.sequence = number
+                    else:
+                        self.catalog.apply(number, project, event)
 
         await _patiently("read", read)
 

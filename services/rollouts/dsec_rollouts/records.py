@@ -1,8 +1,10 @@
 """The stream `DSEC_ROLLOUTS`: the latest state of each rollout, and each job's trainer."""
 
 import contextlib
+import logging
 import math
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
 import nats.errors
 import tenacity
@@ -17,6 +19,8 @@ from dsec_schemas import stored, subjects, wire
 from dsec_schemas.rollouts import Rollout, Trainer
 from dsec_schemas.trajectories import RETENTION
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 STREAM = "DSEC_ROLLOUTS"
 read_rollout = stored.Reader[Rollout]("a rollout's record", Rollout)
 read_trainer = stored.Reader[Trainer]("a trainer's record", Trainer)
@@ -26,15 +30,21 @@ _until_the_bus_is_back = tenacity.retry(
 )
 
 
+def _unless_damaged(read: stored.Reader[T], message: RawStreamMsg) -> T | None:
+    try:
+        return read(message.data or b"")
+    except ValueError as error:
+        log.error("skipping the record on %s, which cannot be read: %s", message.subject, error)
+        return None
+
+
 class Records:
     def __init__(self, bus: Client) -> None:
         self._bus, self._stream = bus, bus.jetstream(timeout=2)
 
     async def declare(self, settings: Settings) -> None:
         everything = [subjects.hosted("*", "*", "*")]
-        config = StreamConfig(
-            name=STREAM, subjects=everything, max_msgs_per_subject=1, max_age=RETENTION, allow_direct=True
-        )
+        config = StreamConfig(name=STREAM, subjects=everything, max_msgs_per_subject=1, max_age=RETENTION)
         await declare(self._bus, settings, config)
 
     async def open_rollouts(self) -> AsyncIterator[tuple[str, Rollout]]:
@@ -42,10 +52,11 @@ class Records:
         subject, after = subjects.hosted("*", "open", "*"), 0
         with contextlib.suppress(NotFoundError):
             while True:
-                message = await self._stream.get_msg(STREAM, after + 1, subject, direct=True, next=True)
-                assert message.seq and message.subject and message.data
+                message = await self._stream.get_msg(STREAM, after + 1, subject, next=True)
+                assert message.seq and message.subject
                 after = message.seq
-                yield subjects.project_of(message.subject), read_rollout(message.data)
+                if rollout := _unless_damaged(read_rollout, message):
+                    yield subjects.project_of(message.subject), rollout
 
     @_until_the_bus_is_back
     async def _last(self, project: str, kind: str, name: str) -> RawStreamMsg | None:
@@ -75,7 +86,7 @@ class Records:
 
     async def trainer(self, project: str, job: str) -> str | None:
         message = await self._last(project, "trainer", job)
-        return read_trainer(message.data).trainer if message and message.data else None
+        return found.trainer if message and (found := _unless_damaged(read_trainer, message)) else None
 
     async def attach(self, project: str, trainer: Trainer) -> None:
         await self._put(project, "trainer", trainer.job, trainer)
