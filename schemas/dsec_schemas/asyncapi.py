@@ -112,7 +112,7 @@ PARAMETERS = {
     "sandbox": "A sandbox's id.",
     "node": "A node's name.",
     "token": "The id of the caller's token.",
-    "shard": "From 0 to 63.",
+    "shard": f"From 0 to {sandboxes.SHARDS - 1}.",
 }
 ABOUT = (
     "A message is one JSON object. Raw data, if there is any, follows it after a newline. A reply goes to a subject "

@@ -6,13 +6,17 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, TypeAdapter
+from typing_extensions import TypedDict
 
 from dsec_schemas import subjects
 from dsec_schemas.fields import Name
 from dsec_schemas.images import Root
 from dsec_schemas.nodes import Ticket
-from dsec_schemas.sandboxes import Ending, OverQuota, Spec, shard_of
-from dsec_schemas.wire import Message, Problem
+from dsec_schemas.sandboxes import Ending, OverQuota, Phase, Spec, shard_of
+from dsec_schemas.wire import Message, Model, Problem
+
+MOST_IDS = 2000
+"""In one event."""
 
 
 class Event(Message):
@@ -33,12 +37,14 @@ class Event(Message):
 
 
 class Claimed(Event):
-    """A lifecycle process owns these shards now. Its epoch is this event's sequence number."""
+    """A lifecycle process owns the shard of `batch` now. Its epoch is this event's sequence number."""
 
     type: Literal["claimed"] = "claimed"
     project: str = subjects.SYSTEM
-    batch: str = "00"
-    shards: list[int]
+
+    @classmethod
+    def of(cls, shard: int) -> "Claimed":
+        return cls(batch=f"{shard:02x}")
 
 
 class Admitted(Event):
@@ -178,6 +184,57 @@ class Ended(Report):
     problem: Problem | None = None
 
 
+class Alike(TypedDict, total=False):
+    """The fields of a `state.Sandbox` that differ from a new one's."""
+
+    phase: Phase
+    node: str
+    keeper: int
+    attempt: int
+    refusal: str
+    used: bool
+    violations: tuple[str, ...]
+    passed: bool
+    started_at: float
+    ended_at: float
+    ending: Ending
+    problem: Problem
+
+
+class Record(TypedDict):
+    """A batch in a checkpoint. A large one has several of these, each with its next sandboxes."""
+
+    id: str
+    created_at: float
+    deadline: float
+    over_quota: OverQuota
+    requests: list[str]
+    groups: list[tuple[list[int], Alike]]
+    """Sandboxes that are alike, by their numbers."""
+
+
+Seen = tuple[int, int]
+"""The sequence numbers up to which a record shows the nodes' events, and lifecycle's."""
+
+
+class Trimmed(Event):
+    """Not in the log, but first for whoever reads a trimmed one. The state is known from `at` and `through` on."""
+
+    type: Literal["trimmed"] = "trimmed"
+    batch: str = "00"
+    through: int
+
+
+class Summary(Event):
+    """Not in the log: for its readers, this stands for a batch's events that have been trimmed."""
+
+    type: Literal["summary"] = "summary"
+    spec: Spec
+    root: Root | None = None
+    record: Record
+    seen: Seen
+
+
 AnyEvent = (
     Claimed
     | Admitted
@@ -199,6 +256,9 @@ AnyEvent = (
 )
 
 
+Readable = AnyEvent | Trimmed | Summary
+
+
 @functools.cache
 def _adapter() -> TypeAdapter[AnyEvent]:
     return TypeAdapter(Annotated[AnyEvent, Field(discriminator="type")])
@@ -213,6 +273,17 @@ def concerns(event: dict[str, Any], sandbox_id: str) -> bool:
     return sandbox_id in event["ids"] if "ids" in event else sandbox_id.startswith(f"{event['batch']}-")
 
 
+class Cursor(Model):
+    """A reader's place in the start of a trimmed log."""
+
+    through: int
+    """The `through` of the `Trimmed` that it began with."""
+    shard: int = Field(0, ge=0)
+    """`SHARDS` once it has had all summaries."""
+    part: int = Field(1, ge=1, lt=2**63)
+    record: int = Field(0, ge=0, lt=2**31)
+
+
 class ReadEvents(Message):
     """`lifecycle.events`: the project's events after a sequence number, or from now if that is -1."""
 
@@ -224,6 +295,8 @@ class ReadEvents(Message):
     """Where to begin if `after` is 0: Unix time, by the bus's clock."""
     follow: bool = False
     """Wait a while if there is nothing new."""
+    cursor: Cursor | None = None
+    """That of the page before."""
 
 
 class EventPage(Message):
@@ -231,3 +304,4 @@ class EventPage(Message):
     """Each has its `sequence` added."""
     next: int
     more: bool
+    cursor: Cursor | None = None

@@ -21,6 +21,10 @@ class Unanswered(InfrastructureError):
     """The request may or may not have been carried out. Every request is safe to repeat."""
 
 
+class NobodyListens(Unanswered):
+    """Whoever should answer is not connected, or says to ask again."""
+
+
 class Inbox:
     def __init__(self, client: Client, project: str, token_id: str = "") -> None:
         self._client, self._loop = client, asyncio.get_running_loop()
@@ -58,15 +62,15 @@ class Inbox:
 
     async def _receive(self, message: Msg) -> None:
         if message.headers and "Status" in message.headers:
-            self._give_up(message.subject, "nothing listens")
+            self._give_up(message.subject, "nothing listens", NobodyListens)
         elif reply := self._open(message.subject):
             reply.set_result(message.data)
 
-    def _give_up(self, inbox: str, cause: str) -> None:
+    def _give_up(self, inbox: str, cause: str, kind: type[Unanswered] = Unanswered) -> None:
         if reply := self._open(inbox):
             if not self._client._server_info.get("jetstream"):  # the supervisor's way to outlast that
                 cause = "the disk that holds the bus's streams is full"
-            reply.set_exception(Unanswered(cause))
+            reply.set_exception(kind(cause))
 
     def give_up_all(self) -> None:
         for inbox in self._waiting:

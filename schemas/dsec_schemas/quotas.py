@@ -64,6 +64,9 @@ class Budget:
                     self._families.setdefault(name, Tally()).merge(tally)
         return [(name, quota, self._families.setdefault(name, Tally())) for name, quota in bounds]
 
+    def bounded(self, scope: str) -> bool:
+        return bool(self._bounds(scope))
+
     def room(self, scope: str, spec: Spec) -> Room:
         """One grader may pass a full quota. Else agents that fill it would each wait for another to end."""
         room, spare = UNBOUNDED, spec.is_grader

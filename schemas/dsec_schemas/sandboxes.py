@@ -12,7 +12,10 @@ from dsec_schemas.subjects import DEFAULT_PROJECT
 from dsec_schemas.usage import Usage
 from dsec_schemas.wire import Message, Model, Problem
 
-SHARDS = 64
+SHARDS = 12
+"""One, two, three, four, six or twelve replicas of lifecycle divide them evenly."""
+TURN = "its turn"
+"""What a queued sandbox waits for if nothing else holds it up."""
 MAX_BATCH = 50_000
 MAX_SPEC = 256 * KIB
 LONGEST = 30 * 86400
@@ -120,18 +123,28 @@ class Create(Message, Spec):
         return Spec.model_construct(**{name: getattr(self, name) for name in Spec.model_fields})
 
 
-def batch_id(project: str, request: str, spec: Spec | None = None) -> str:
-    """What a request's sandbox ids start with: two digits of shard, then a hash.
+_SHARD_NAMES = {f"{shard:02x}": shard for shard in range(SHARDS)}
 
-    A key decides the shard, so one lifecycle replica sees every use of it.
-    """
-    own = hashlib.blake2b(f"{project}\0{request}".encode(), digest_size=8).digest()
-    keyed = spec and spec.key and hashlib.blake2b(f"{project}\0{spec.job}\0{spec.key}".encode()).digest()
-    return f"{(keyed or own)[0] % SHARDS:02x}{own[1:].hex()}"
+
+def shard_for(project: str, request: str, key: str | None = None) -> int:
+    """Of a create request. A key decides it, so that one lifecycle replica sees every use of the key."""
+    name = f"{project}\0{key or request}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(name, digest_size=4).digest()) % SHARDS
+
+
+def batch_id(project: str, request: str, shard: int) -> str:
+    """What a request's sandbox ids start with: two digits of shard, then a hash."""
+    name = f"{project}\0{request}".encode()
+    return f"{shard:02x}{hashlib.blake2b(name, digest_size=7).hexdigest()}"
 
 
 def shard_of(sandbox_or_batch_id: str) -> int:
     return int(sandbox_or_batch_id[:2], 16)
+
+
+def shard_named(text: str) -> int | None:
+    """Like `shard_of`, for what may be no id at all."""
+    return _SHARD_NAMES.get(text[:2])
 
 
 class Wait(Message):

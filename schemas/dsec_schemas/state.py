@@ -13,7 +13,7 @@ sandbox: lifecycle then gives the order again, to the new node.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from dsec_schemas import events
@@ -83,11 +83,17 @@ class State:
     epochs: dict[int, int] = field(default_factory=dict)
     held: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     """By project, the sandboxes that have a node: neither queued nor ended."""
+    seen: dict[str, events.Seen] = field(default_factory=dict)
+    """By batch, how much of the log it already showed when it was restored."""
 
-    def apply(self, event: events.AnyEvent, sequence: int = 0) -> None:
-        if isinstance(event, events.Claimed):
-            self.epochs.update(dict.fromkeys(event.shards, sequence))
-        elif event.epoch is not None and event.epoch < self.epochs.get(shard_of(event.batch), 0):
+    def apply(self, event: events.Readable, sequence: int = 0) -> None:
+        if event.epoch is not None and event.epoch < self.epochs.get(shard_of(event.batch), 0):
+            return
+        if event.type == "claimed":
+            self.epochs[shard_of(event.batch)] = sequence
+        elif event.type == "summary":
+            self.restore(event.project, event.spec, event.root, event.record, event.seen)
+        elif (seen := self.seen.get(event.batch)) and 0 < sequence <= seen[event.writer == "lifecycle"]:
             return
         elif isinstance(event, events.About):
             for sandbox_id in event.ids:
@@ -97,8 +103,22 @@ class State:
                     self._step(sandbox, event)
                     if change := before - (sandbox.phase in _FREE):
                         self.held[event.project].add(sandbox.batch.spec, change)
-        elif not isinstance(event, events.Waiting) and (event.project, event.request) not in self.requests:
+        elif event.type != "waiting" and event.type != "trimmed" and self._is_new(event):
             self._answer(event)
+
+    def _is_new(self, event: events.Admitted | events.Joined | events.Rejected) -> bool:
+        """An id is admitted again only if its writer had forgotten it, or did not own the shard that had it."""
+        if not (known := self.requests.get((event.project, event.request))):
+            return True
+        name, at, live = (
+            (known.id, known.created_at, known.live) if isinstance(known, Batch) else (known.batch, known.at, 0)
+        )
+        if event.type != "admitted" or shard_of(name) != shard_of(event.batch):
+            return event.type == "admitted" and event.batch not in self.batches
+        if not live and event.at > at:
+            self.forget(known)
+            return True
+        return False
 
     def _answer(self, event: events.Admitted | events.Joined | events.Rejected) -> None:
         if isinstance(event, events.Rejected):
@@ -107,16 +127,60 @@ class State:
         if isinstance(event, events.Admitted):
             new = Batch(event.batch, event.project, event.spec, event.at, event.deadline, event.over_quota)
             new.live = event.count
-            self.batches[new.id] = new
+            self._add(new)
             for index in range(event.count):
                 sandbox = Sandbox(f"{new.id}-{index}", new)
                 new.sandboxes.append(sandbox)
                 self.sandboxes[sandbox.id] = self.live[sandbox.id] = sandbox
-            if event.spec.key:
-                self.keys[event.project, event.spec.job, event.spec.key] = new
         if batch := self.batches.get(event.batch):
             batch.requests.append(event.request)
             self.requests[event.project, event.request] = batch
+
+    def _add(self, batch: Batch) -> None:
+        self.batches[batch.id] = batch
+        if batch.spec.key:
+            self.keys[batch.project, batch.spec.job, batch.spec.key] = batch
+
+    def restore(self, project: str, spec: Spec, root: Root | None, record: events.Record, seen: events.Seen) -> None:
+        if not (batch := self.batches.get(record["id"])):
+            batch = Batch(record["id"], project, spec, record["created_at"], record["deadline"], record["over_quota"])
+            batch.root, self.seen[batch.id] = root, seen
+            self._add(batch)
+            for request in record["requests"]:
+                batch.requests.append(request)
+                self.requests[project, request] = batch
+        fields = {number: alike for numbers, alike in record["groups"] for number in numbers}
+        held = 0
+        while (alike := fields.get(number := len(batch.sandboxes))) is not None:
+            batch.sandboxes.append(sandbox := Sandbox(f"{batch.id}-{number}", batch, **alike))
+            self.sandboxes[sandbox.id] = sandbox
+            if sandbox.phase != "ended":
+                self.live[sandbox.id] = sandbox
+                batch.live += 1
+                held += sandbox.phase != "queued"
+        if held:
+            self.held[project].add(spec, held)
+
+    def merge(self, other: "State") -> None:
+        """Take in the state of other shards."""
+        for name in ("sandboxes", "live", "batches", "requests", "keys", "epochs"):
+            getattr(self, name).update(getattr(other, name))
+        for project, tally in other.held.items():
+            self.held[project].merge(tally)
+
+    def drop(self, shards: Collection[int]) -> None:
+        """Forget these shards. To whoever still holds one of their sandboxes, it looks ended."""
+        for batch in [batch for batch in self.batches.values() if shard_of(batch.id) in shards]:
+            if held := sum(sandbox.phase not in _FREE for sandbox in batch.sandboxes):
+                self.held[batch.project].add(batch.spec, -held)
+            for sandbox in batch.sandboxes:
+                self._end(sandbox, 0, "lost")
+            self.forget(batch)
+        for rejected in self.rejected(shards):
+            self.forget(rejected)
+
+    def rejected(self, shards: Collection[int]) -> list[events.Rejected]:
+        return [one for one in self.requests.values() if type(one) is events.Rejected and shard_of(one.batch) in shards]
 
     def _step(self, sandbox: Sandbox, event: events.About) -> None:
         match event:
@@ -174,7 +238,8 @@ class State:
         for sandbox in batch.sandboxes:
             del self.sandboxes[sandbox.id]
         for request in batch.requests:
-            del self.requests[batch.project, request]
+            if self.requests.get((batch.project, request)) is batch:
+                del self.requests[batch.project, request]
         if batch.spec.key and self.keys.get(key := (batch.project, batch.spec.job, batch.spec.key)) is batch:
             del self.keys[key]
 

@@ -8,6 +8,8 @@ from dsec_schemas.trajectories import RETENTION
 REQUESTS = "DSEC_REQUESTS"
 EVENTS = "DSEC_EVENTS"
 TRAJECTORIES = "DSEC_TRAJECTORIES"
+CHECKPOINTS = "DSEC_CHECKPOINTS"
+CHECKPOINT_INDEX = "DSEC_CHECKPOINT_INDEX"
 
 
 def configs(trajectory_bytes: int) -> list[StreamConfig]:
@@ -22,6 +24,8 @@ def configs(trajectory_bytes: int) -> list[StreamConfig]:
             republish=RePublish(src=subjects.create("*", ">"), dest=subjects.inbox("$1", ">"), headers_only=True),
         ),
         StreamConfig(name=EVENTS, subjects=[subjects.event("*", "*", "*", "*", "*")], duplicate_window=30),
+        StreamConfig(name=CHECKPOINTS, subjects=[subjects.checkpoint("*", "*", "*")]),
+        StreamConfig(name=CHECKPOINT_INDEX, subjects=[subjects.checkpoint_index("*")], max_msgs_per_subject=1),
         StreamConfig(
             name=TRAJECTORIES,
             subjects=[subjects.trajectory("*", "*", "*")],

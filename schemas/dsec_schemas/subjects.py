@@ -47,6 +47,34 @@ def lifecycle(project: str, verb: str) -> str:
     return f"dsec.{project}.lifecycle.{verb}"
 
 
+def shard(project: str, number: int, verb: str) -> str:
+    """Like `lifecycle`, but straight to the replica that owns a shard."""
+    return lifecycle(project, f"{number}.{verb}")
+
+
+def admit(project: str, shard: int) -> str:
+    """Where one lifecycle replica hands a stored create request to the one that owns its shard."""
+    return f"dsec.{project}.admit.{shard}"
+
+
+def peer(project: str, replica: str, verb: str) -> str:
+    """Requests between lifecycle's replicas."""
+    return f"dsec.{project}.peer.{replica}.{verb}"
+
+
+PRESENCE = f"dsec.{SYSTEM}.presence"
+"""Where lifecycle's replicas say which shards they have."""
+
+
+def checkpoint(project: str, shard: int | str, name: str) -> str:
+    """A checkpoint's parts."""
+    return f"dsec.{project}.checkpoint.{shard}.{name}"
+
+
+def checkpoint_index(shard: int | str) -> str:
+    return f"dsec.{SYSTEM}.checkpoints.{shard}"
+
+
 def images(project: str, verb: str) -> str:
     return f"dsec.{project}.images.{verb}"
 

@@ -9,13 +9,14 @@ import json
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from pydantic import Field
 
 from dsec import junit
 from dsec.channel import Channel
 from dsec.connection import Connection
+from dsec.history import Rebuilt
 from dsec.image_layers import Layers
 from dsec.result import Result
 from dsec_schemas import wire
@@ -99,12 +100,21 @@ async def violations(connection: Connection, sandbox_id: str) -> list[Violation]
     from dsec_schemas.events import EventPage, ReadEvents  # every `dsec` command loads this module
 
     request, found = ReadEvents(sandbox=sandbox_id, type="violated"), []
+    rebuilt = Rebuilt()
     while True:
         page = await connection.lifecycle("events", request, EventPage)
-        found += [Violation(event["kind"], event["detail"], event["at"]) for event in page.items]
+        for event in page.items:
+            if event["type"] == "summary":
+                rebuilt.apply(event)
+            elif event["type"] == "violated":
+                found.append(Violation(event["kind"], event["detail"], event["at"]))
         if not page.more:
-            return found
-        request.after = page.next
+            break
+        request.after, request.cursor = page.next, page.cursor
+    if not (old := rebuilt.state.sandboxes.get(sandbox_id)):
+        return found
+    expired = cast(tuple[ViolationKind, ...], old.violations)
+    return [Violation(kind, "its details have expired", old.batch.created_at) for kind in expired] + found
 
 
 async def grade(agent: "AsyncSandbox", task: Task) -> Grade:

@@ -1,12 +1,14 @@
 """The event log, from a cluster or from an exported file, and the state that it folds to.
 
-A *record* is an event as JSON, with its `sequence` added and the values of its variables hidden.
+A *record* is an event as JSON, with its `sequence` added and the values of its variables hidden. A trimmed log begins
+with records of sequence 0: one `trimmed`, and a `summary` in place of each batch's expired events.
 """
 
 import math
 import re
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypedDict, get_args
 
@@ -15,7 +17,7 @@ from pydantic_core import to_json
 from dsec import text_files
 from dsec.connection import Connection
 from dsec_schemas import events, wire
-from dsec_schemas.errors import InvalidRequest
+from dsec_schemas.errors import InvalidRequest, NotFound
 from dsec_schemas.sandboxes import MAX_BATCH, Get
 from dsec_schemas.state import State
 
@@ -24,8 +26,8 @@ Record = dict[str, Any]
 SKEW = 60
 """Seconds by which the times in a log may be out of order, since each writer has its own clock."""
 
-KINDS: dict[str, type[events.AnyEvent]] = {
-    kind.model_fields["type"].default: kind for kind in get_args(events.AnyEvent)
+KINDS: dict[str, type[events.Readable]] = {
+    kind.model_fields["type"].default: kind for kind in get_args(events.Readable)
 }
 
 
@@ -37,6 +39,11 @@ class Filters(TypedDict, total=False):
     since: float | None
     """Unix time."""
     until: float | None
+
+
+def expired(trimmed: Record) -> NotFound:
+    since = datetime.fromtimestamp(trimmed["at"]).isoformat(" ", "milliseconds")
+    return NotFound(f"that is before what the log keeps, which begins at {since}, after event {trimmed['through']}")
 
 
 class Selection:
@@ -62,6 +69,10 @@ class Selection:
         self._batches: set[str] = set()
 
     def wants(self, record: Record) -> bool:
+        if record["type"] == "trimmed":
+            if self.until < record["at"]:
+                raise expired(record)
+            return self.since <= record["at"] and (not self.types or "trimmed" in self.types)
         if self.job and record.get("spec", {}).get("job") == self.job:
             self._batches.add(record["batch"])
         return (
@@ -91,13 +102,15 @@ async def read(
     while True:
         page = await connection.lifecycle("events", request, events.EventPage)
         for record in page.items:
-            if selection.wants(record) and record["sequence"] > after:
+            if record["type"] == "trimmed" and 0 < after < record["through"]:
+                raise expired(record)
+            if selection.wants(record) and (record["sequence"] > after or not after):
                 yield record
         if page.items and min(record["at"] for record in page.items) > selection.until + SKEW:
             return
         if not (page.more or (follow and time.time() < selection.until)):
             return
-        request.after = page.next
+        request.after, request.cursor = page.next, page.cursor
 
 
 def read_file(path: Path, selection: Selection, *, after: int = 0) -> Iterator[Record]:
@@ -111,7 +124,10 @@ def read_file(path: Path, selection: Selection, *, after: int = 0) -> Iterator[R
             record = event_of(record).model_dump(mode="json", exclude_none=True) | {"sequence": sequence}
         except InvalidRequest as error:
             raise InvalidRequest(f"{path}, line {number}, is not an event from `dsec events`: {error}") from None
-        if sequence > last:
+        if record["type"] in ("trimmed", "summary"):
+            if not last and selection.wants(record) and not after:  # in a later export, they repeat the earlier one
+                yield record
+        elif sequence > last:
             seen.add(last := sequence)
             if selection.wants(record) and sequence > after:
                 yield record
@@ -119,7 +135,7 @@ def read_file(path: Path, selection: Selection, *, after: int = 0) -> Iterator[R
             raise InvalidRequest(f"{path}, line {number}: event {sequence} follows event {last}; sort by `sequence`")
 
 
-def event_of(record: Record) -> events.AnyEvent:
+def event_of(record: Record) -> events.Readable:
     if not (kind := KINDS.get(str(record.get("type")))):
         raise InvalidRequest(f"no event has the type {str(record.get('type'))[:40]!r}")
     if record.get("v", 1) != 1:
@@ -140,10 +156,13 @@ class Rebuilt:
         self.orphans: set[str] = set()
         """Sandboxes that have events but no admission: the log was filtered, or its start has expired."""
 
-    def apply(self, record: Record) -> events.AnyEvent:
+    def apply(self, record: Record) -> events.Readable:
         self.state.apply(event := event_of(record), record["sequence"])
-        self.last = record
-        self.events += 1
+        if event.type == "trimmed":
+            self.last = record | {"sequence": event.through}
+        elif event.type != "summary":
+            self.last = record
+            self.events += 1
         if isinstance(event, events.About):
             if not (batch := self.state.batches.get(event.batch)):
                 self.orphans.update(event.ids)

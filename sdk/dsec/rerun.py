@@ -54,7 +54,7 @@ async def find_source(client: "AsyncClient", sandbox_id: str) -> Source:
     order = None
     async with contextlib.aclosing(client.events(sandbox=sandbox_id)) as events:
         async for event in events:
-            if event["type"] == "assigned":
+            if event["type"] in ("assigned", "summary") and "root" in event:
                 order = event
                 break
     if not order:

@@ -10,7 +10,7 @@ from dsec.connection import Connection, abandon
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.fields import new_id
-from dsec_schemas.sandboxes import Cancel, Create, Outcome, Outcomes, Wait
+from dsec_schemas.sandboxes import Cancel, Create, Outcome, Outcomes, Wait, shard_for
 
 GRACE = 10.0
 """Lifecycle ends a request at its deadline, and says why. The client gives up this much later."""
@@ -29,6 +29,7 @@ class Submission:
     def __init__(self, connection: Connection, request: Create, on_wait: Callable[[str], object] | None) -> None:
         self._connection, self.request, self._on_wait = connection, request, on_wait
         self._id = str(request.id)
+        self._shard = shard_for(connection.project, self._id, request.key)
         self._deadline = time.monotonic() + request.timeout + GRACE
         self.handed_over = 0
         self._sent = asyncio.ensure_future(
@@ -42,7 +43,9 @@ class Submission:
     async def next_page(self) -> list[Outcome | Error]:
         """It asks for outcomes without waiting for JetStream's receipt, which saves a round trip."""
         try:
-            page = await self._connection.lifecycle("wait", Wait(request=self._id, after=self.handed_over), Outcomes)
+            page = await self._connection.lifecycle(
+                f"{self._shard}.wait", Wait(request=self._id, after=self.handed_over), Outcomes
+            )
             if not page.items:
                 await self._check(page.waiting_for or "an answer")
         except Error as error:
@@ -65,7 +68,9 @@ class Submission:
             return
         with contextlib.suppress(Error, TimeoutError):
             async with asyncio.timeout(GRACE):
-                await self._connection.lifecycle("cancel", Cancel(request=self._id, after=self.handed_over), wire.Empty)
+                await self._connection.lifecycle(
+                    f"{self._shard}.cancel", Cancel(request=self._id, after=self.handed_over), wire.Empty
+                )
 
 
 async def submit(

@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import AsyncIterable, Iterable
 
-from dsec.history import Rebuilt, Record
+from dsec.history import KINDS, Rebuilt, Record
 from dsec_schemas.errors import NotFound
 from dsec_schemas.events import concerns
-from dsec_schemas.sandboxes import Phase
+from dsec_schemas.sandboxes import TURN, Phase
 from dsec_schemas.state import Sandbox
 from dsec_schemas.wire import Message, Model
 
-TURN = "its turn"
 CAUSES = 4
 """The most that one sentence names."""
 
@@ -117,6 +116,7 @@ class Teller:
         self._waits: defaultdict[str, float] = defaultdict(float)
         self._cause: str | None = None
         self._since = 0.0
+        self._trimmed = False
         self._placed: str | None = None
         self._ended: str | None = None
 
@@ -130,12 +130,23 @@ class Teller:
         self._cause, self._since = cause, max(at, self._since)
 
     def feed(self, record: Record) -> None:
+        if record["type"] == "trimmed":
+            self._trimmed = True
         if not concerns(record, self._id):
             return
         before = known.phase if (known := self._sandbox) else None
         self._rebuilt.apply(record)
         kind, at = record["type"], record["at"]
         if not (sandbox := self._sandbox) or (kind == "waiting" and before != "queued"):
+            return
+        if kind == "summary":
+            if before is None:
+                self._sum_up(record, sandbox)
+            return
+        if (
+            record["sequence"]
+            <= self._rebuilt.state.seen.get(sandbox.batch.id, (-1, -1))[KINDS[kind].writer == "lifecycle"]
+        ):
             return
         text = _text(record)
         if before is None:
@@ -164,6 +175,17 @@ class Teller:
             self._wait_for(None, at)
         self._moments.append(Moment(at=at, sequence=record["sequence"], kind=kind, state=sandbox.phase, text=text))
 
+    def _sum_up(self, record: Record, sandbox: Sandbox) -> None:
+        at, created = record["at"], sandbox.batch.created_at
+        self._wait_for("what its expired events would tell", created)
+        self._wait_for(None if sandbox.settled else TURN, sandbox.started_at or sandbox.ended_at or at)
+        if node := sandbox.placed_on:
+            self._placed = f"Node {node} had it. The event with the reason has expired."
+        if sandbox.phase == "ended":
+            self._ended = _ending(sandbox, "running")
+        text = f"Its events up to here have expired. It was asked for {span(at - created)} earlier."
+        self._moments.append(Moment(at=at, sequence=0, kind="summary", state=sandbox.phase, text=text))
+
     def _waited(self) -> str:
         longest = sorted(self._waits.items(), key=lambda item: -item[1])[:CAUSES]
         parts = ", ".join(f"{span(seconds)} for {cause}" for cause, seconds in longest)
@@ -174,6 +196,7 @@ class Teller:
     def timeline(self) -> Timeline:
         if not (sandbox := self._sandbox):
             expired = "; its first events have expired, or were filtered out" if self._rebuilt.orphans else ""
+            expired = expired or "; its events may have expired" * self._trimmed
             raise NotFound(f"the log has no admission of a sandbox {self._id}{expired}")
         return Timeline(
             sandbox=self._id,

@@ -73,7 +73,7 @@ def test_a_stop_and_a_report_may_cross(kind):
 
 
 def test_an_older_epoch_and_another_project_are_ignored():
-    claim, about = events.Claimed(shards=[0]), ABOUT | {"ids": [f"{BATCH}-0"], "ending": "stopped"}
+    claim, about = events.Claimed.of(0), ABOUT | {"ids": [f"{BATCH}-0"], "ending": "stopped"}
     log = [
         claim,
         admitted(1),

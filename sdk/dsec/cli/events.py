@@ -23,6 +23,8 @@ def _line(event: history.Record) -> str:
         *(event.get(name) for name in ("ending", "reason", "why", "kind", "detail")),
         event.get("problem", {}).get("message"),
     ]
+    if event["type"] == "trimmed":
+        details = [f"events up to {event['through']} have expired; each summary stands for those of a request"]
     text = printable("  ".join(detail for detail in details if detail))
     return f"{event['sequence']:>7}  {shown(event['at'])}  {event['type']:9} {text}"
 

@@ -1,8 +1,7 @@
 """`dsec replay`."""
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -91,6 +90,15 @@ def _print_state(chosen: Iterable[history.Record], node: str | None, ended: bool
             _print_some(columns, [[row[name] for name in columns] for row in listed])
 
 
+def _up_to(sequence: int, chosen: Iterable[history.Record]) -> Iterator[history.Record]:
+    for record in chosen:
+        if record["type"] == "trimmed" and sequence < record["through"]:
+            raise history.expired(record)
+        if record["sequence"] > sequence:
+            return
+        yield record
+
+
 @click.command(epilog=TIMES)
 @click.argument("sandbox", required=False)
 @click.option("--at", type=Time(), help="The moment.  [default: the end of the log]")
@@ -118,7 +126,7 @@ def replay(
         file, sandbox = Path(sandbox), None
     chosen = records(file, {"sandbox": sandbox, "job": job, "until": at})
     if sequence is not None:
-        chosen = itertools.takewhile(lambda record: record["sequence"] <= sequence, chosen)
+        chosen = _up_to(sequence, chosen)
     if not sandbox:
         _print_state(chosen, node, ended, as_json)
     elif as_json:

@@ -80,7 +80,8 @@ def _exported(path: Path) -> Iterator[Row]:
     """Each admitted request. Its sandboxes all get the median life of those that had ended."""
     rebuilt = history.Rebuilt()
     for record in history.read_file(path, history.Selection()):
-        rebuilt.apply(record)
+        if record["type"] != "summary":  # it arrived before the export begins
+            rebuilt.apply(record)
     for batch in rebuilt.state.batches.values():
         if batch.spec.backend != "fncall":
             lives = [one.ended_at - one.started_at for one in batch.sandboxes if one.started_at and one.ended_at]

@@ -1,16 +1,16 @@
-"""FastStream, as lifecycle and placement use it."""
+"""FastStream, as placement uses it."""
 
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from faststream import AckPolicy, StreamMessage
-from faststream.nats import JStream, NatsBroker
+from faststream import StreamMessage
+from faststream.nats import NatsBroker
 from faststream.nats.security import NatsJWT
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from dsec_common import bus, consumer
+from dsec_common import bus
 from dsec_common.settings import Settings
 from dsec_schemas import dialing
 
@@ -37,16 +37,6 @@ class Broker:
 
     def serve(self, subject: str, handler: Callable[[Msg], Awaitable[bus.Reply]], queue: str = "") -> None:
         self.listen(subject, bus.answering(self.nats, handler), queue)
-
-    def work(self, stream: str, subject: str, name: str, handler: Callable[[Msg], Awaitable[None]]) -> None:
-        self._broker.subscriber(
-            subject,
-            name,
-            stream=JStream(stream, declare=False),
-            config=consumer.config(),
-            ack_policy=AckPolicy.MANUAL,
-            no_reply=True,
-        )(consumer.acknowledging(handler))
 
     async def start(self) -> None:
         await self._broker.start()

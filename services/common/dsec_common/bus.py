@@ -34,6 +34,10 @@ _BUS_IS_AWAY = (
 _inboxes: WeakKeyDictionary[Client, dict[str, Inbox]] = WeakKeyDictionary()
 
 
+class Away(InfrastructureError):
+    """What a request needs is out of reach for a moment. Its caller is told to ask again, and sees no error."""
+
+
 async def _log_error(error: Exception) -> None:
     log.warning("bus: %r", error)
 
@@ -92,7 +96,7 @@ async def send(bus: Client, subject: str, payload: bytes, timeout: float, scope:
     try:
         return await inboxes[scope].request(subject, payload, timeout)
     except Unanswered as error:
-        raise Unanswered(f"{subject}: {error}") from None
+        raise type(error)(f"{subject}: {error}") from None
 
 
 async def ask(bus: Client, subject: str, request: wire.Model, reply: type[M], timeout: float = 10) -> M:
@@ -106,10 +110,14 @@ async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[R
 
     While the bus is away it says nothing, and the caller asks again as it would if this service were away.
     """
+    headers = None
     try:
         reply = await handler(message)
         payload = wire.encode(*reply) if isinstance(reply, tuple) else wire.encode(reply)
         ANSWERS.add(1, "ok")
+    except Away as error:
+        log.info("%s must be asked again: %s", message.subject, error)
+        payload, headers = b"", {"Status": "503"}  # as the server answers when nothing listens
     except Error as error:
         ANSWERS.add(1, type(error).__name__)
         payload = wire.encode_error(error)
@@ -121,7 +129,7 @@ async def answer(bus: Client, message: Msg, handler: Callable[[Msg], Awaitable[R
         log.exception("handling %s", message.subject)
         payload = wire.encode_error(InfrastructureError(f"handling {message.subject} failed: {error!r}"))
     if subjects.may_reply(message.subject, message.reply):
-        await bus.publish(message.reply, payload)
+        await bus.publish(message.reply, payload, headers=headers)
 
 
 def answering(bus: Client, handler: Callable[[Msg], Awaitable[Reply]]) -> Callable[[Msg], Awaitable[None]]:

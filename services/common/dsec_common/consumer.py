@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from nats.aio.msg import Msg
 from nats.js.api import ConsumerConfig
 
+from dsec_common.bus import Away
 from dsec_common.service import background
 from dsec_schemas.errors import InvalidRequest
 
@@ -16,6 +17,10 @@ def config() -> ConsumerConfig:
     return ConsumerConfig(ack_wait=3, max_ack_pending=4096)
 
 
+async def postpone(message: Msg) -> None:
+    await message.nak(delay=0.25)
+
+
 def acknowledging(handler: Callable[[Msg], Awaitable[None]]) -> Callable[[Msg], Awaitable[None]]:
     """A subscription's callback. Handlers begin in order and run side by side."""
     under_way: set[int] = set()
@@ -23,11 +28,13 @@ def acknowledging(handler: Callable[[Msg], Awaitable[None]]) -> Callable[[Msg], 
     async def handle(message: Msg, sequence: int) -> None:
         try:
             await handler(message)
+        except Away:
+            return await postpone(message)
         except (InvalidRequest, ValueError) as error:
             log.error("dropping message %d on %s, which cannot be read: %s", sequence, message.subject, error)
         finally:
             under_way.discard(sequence)
-        await message.ack()
+        return await message.ack()
 
     async def receive(message: Msg) -> None:
         if (sequence := message.metadata.sequence.stream) not in under_way:

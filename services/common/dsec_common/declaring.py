@@ -16,12 +16,15 @@ async def find_or_make(streams: JetStreamContext, config: api.StreamConfig, repl
         return await streams.add_stream(config, num_replicas=replicas)
 
 
-@tenacity.retry(
+until_the_bus_answers = tenacity.retry(
     retry=tenacity.retry_if_exception_type((nats.errors.Error, TimeoutError)),
     wait=tenacity.wait_fixed(0.2),
     stop=tenacity.stop_after_delay(60),
     reraise=True,
 )
+
+
+@until_the_bus_answers
 async def declare(bus: Client, settings: Settings, config: api.StreamConfig) -> api.StreamInfo:
     """The stream as it exists, made from `config` if it did not. Waits while the servers have no leader."""
     return await find_or_make(bus.jetstream(timeout=3), config, settings.stream_replicas)

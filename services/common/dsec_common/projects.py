@@ -10,6 +10,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js import api
 
+from dsec_common.bus import Away
 from dsec_common.declaring import declare
 from dsec_common.event_log import store
 from dsec_common.service import background
@@ -58,7 +59,7 @@ class Projects:
                 await self._read()
                 self._seen = announced
             except _BUS_ERRORS as error:
-                raise InfrastructureError(f"cannot read the table of projects: {error!r}") from None
+                raise Away(f"cannot read the table of projects: {error!r}") from None
             finally:
                 if self.table.sequence != before:
                     for observer in self.observers:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from pydantic import NonNegativeInt, PositiveFloat
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from dsec_schemas.fields import Size
+from dsec_schemas.fields import GIB, Size
 
 
 class Settings(BaseSettings):
@@ -36,6 +37,12 @@ class Settings(BaseSettings):
     """Seconds of idleness after which a sandbox's memory goes to swap, if there is any. 0 turns that off."""
     trajectory_size: Size | None = None
     """For all trajectories; past it the oldest steps go. By default a quarter of the free disk, up to 50 GiB."""
+    history: PositiveFloat = 7 * 86400
+    """Seconds for which the event log is kept."""
+    history_size: Size = 4 * GIB
+    """Past this the log is trimmed sooner."""
+    ended_keys: NonNegativeInt = 500_000
+    """The most records of ended sandboxes that are kept for their keys' sake."""
     node_timeout: float = 30
     """Seconds of silence after which a node's sandboxes are lost."""
 

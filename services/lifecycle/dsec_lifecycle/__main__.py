@@ -1,15 +1,26 @@
 """Lifecycle on the bus."""
 
+import asyncio
+import gc
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from dsec_common import broker, projects, service, standby
+from nats.aio.client import Client
+
+from dsec_common import bus, projects, service
+from dsec_common.declaring import declare
 from dsec_common.settings import Settings
 from dsec_lifecycle import figures
 from dsec_lifecycle.admission import Admission
+from dsec_lifecycle.holdings import Holdings
 from dsec_lifecycle.journal import Journal
+from dsec_lifecycle.overview import Overviews
+from dsec_lifecycle.parents import Parents
+from dsec_lifecycle.peers import Peers
 from dsec_lifecycle.queries import Queries
+from dsec_lifecycle.retention import Retention
+from dsec_lifecycle.routing import GROUP, Router
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_lifecycle.tenancy import Tenancy
 from dsec_lifecycle.upkeep import Upkeep
@@ -17,36 +28,49 @@ from dsec_lifecycle.waits import note_waits
 from dsec_schemas import streams, subjects
 from dsec_schemas.fields import GIB
 
+FULL_COLLECTION = 600
+"""Seconds. One walks every record, so none is left to happen in the middle of a burst."""
+
+
+async def _declare(nats: Client, settings: Settings) -> None:
+    size = settings.trajectory_size or min(50 * GIB, shutil.disk_usage(settings.home).free // 4)
+    for config in streams.configs(size):
+        if config.max_bytes not in (None, (await declare(nats, settings, config)).config.max_bytes):
+            await nats.jetstream().update_stream(config, num_replicas=settings.stream_replicas)
+
+
+async def _collect() -> None:
+    gc.set_threshold(5000, 10, 2**30)
+    while True:
+        await asyncio.sleep(FULL_COLLECTION)
+        gc.collect()
+
 
 @asynccontextmanager
 async def serve(settings: Settings) -> AsyncIterator[None]:
-    bus = await broker.connect(settings)
-    journal = Journal(bus.nats)
-    followed = await projects.follow(bus.nats, settings)
-    scheduler = Scheduler(bus.nats, journal, followed.table)
-    tenancy = Tenancy(followed, journal.state, scheduler)
-    admission = Admission(journal, scheduler, tenancy)
-    upkeep = Upkeep(bus.nats, journal, scheduler, settings.node_timeout)
+    service.background(_collect())
+    nats = await bus.connect(settings)
+    followed, _ = await asyncio.gather(projects.follow(nats, settings), _declare(nats, settings))
+    journal = Journal(nats)
+    peers = Peers(journal, settings.replicated)
+    holdings, parents = Holdings(journal, peers, followed.table), Parents(journal, peers)
+    scheduler = Scheduler(nats, journal, followed.table, holdings, parents)
+    admission = Admission(journal, scheduler, Tenancy(followed, journal, scheduler), holdings, parents)
+    upkeep = Upkeep(nats, journal, scheduler, settings.node_timeout, settings.ended_keys)
+    overviews = Overviews(journal.state, scheduler.reason, upkeep.beats)
+    router = Router(journal, peers, admission, Queries(journal, scheduler, admission), overviews, upkeep)
     figures.count(journal)
-    await journal.open(
-        settings.stream_replicas, settings.trajectory_size or min(50 * GIB, shutil.disk_usage(settings.home).free // 4)
-    )
-    for batch in dict.fromkeys(sandbox.batch for sandbox in journal.state.live.values() if not sandbox.settled):
-        scheduler.add(batch)
-    tenancy.follow()
-    bus.serve(subjects.held("lifecycle"), tenancy.held)
-    bus.listen(subjects.heartbeat("*"), upkeep.hear)
-    queries = Queries(journal, scheduler, admission, upkeep)
-    bus.serve(subjects.lifecycle("*", "*"), queries.handle)
-    bus.listen(subjects.cache_reads("*"), queries.overviews.hear_reads)
-    bus.work(streams.REQUESTS, "dsec.>", "lifecycle", admission.admit)
-    await bus.start()
-    await bus.nats.publish(subjects.ROLL_CALL)
-    service.background(scheduler.run(), vital=True)
-    service.background(upkeep.run(), vital=True)
+    for part in (journal, router, scheduler, upkeep, overviews, Retention(journal, settings)):
+        service.background(part.run(), vital=True)
     service.background(note_waits(journal, scheduler), vital=True)
-    service.background(queries.overviews.run())
+    await nats.subscribe(subjects.heartbeat("*"), cb=upkeep.hear)
+    await nats.subscribe(subjects.cache_reads("*"), cb=overviews.hear_reads)
+    await peers.open()
+    await bus.serve(nats, subjects.held("lifecycle"), holdings.report, GROUP)
+    await router.open()
+    await nats.publish(subjects.ROLL_CALL)
+    await nats.flush()
     yield
 
 
-service.run(serve, after=standby.await_turn)
+service.run(serve)

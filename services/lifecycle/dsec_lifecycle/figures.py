@@ -1,4 +1,4 @@
-"""Lifecycle's metrics, from the events that it applies. What it replays at its start is not counted again."""
+"""Lifecycle's metrics, of the shards that this replica owns. What it replays is not counted again."""
 
 from collections import Counter
 
@@ -16,8 +16,6 @@ def count(journal: Journal) -> None:
     starts = metrics.Histogram("sandbox_start_seconds", "From a sandbox's admission to its start.")
 
     def observe(event: events.AnyEvent) -> None:
-        if not journal.live:
-            return
         logged.add(1, event.type)
         if isinstance(event, events.Started) and (batch := state.batches.get(event.batch)):
             starts.observe(max(0, event.at - batch.created_at), len(event.ids))
@@ -31,3 +29,4 @@ def count(journal: Journal) -> None:
     metrics.gauges("sandboxes", "Sandboxes that have not ended.", "state", phases)
     metrics.gauge("sandbox_records", "Records held, of ended sandboxes too.", lambda: len(state.sandboxes))
     metrics.gauge("log_position", "The last event that lifecycle has read.", lambda: journal.position)
+    metrics.gauge("shards", "Shards that this replica owns.", lambda: len(journal.owned))

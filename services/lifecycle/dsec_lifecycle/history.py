@@ -1,89 +1,169 @@
 """Pages of the event log and of trajectories, for clients, who have no rights on JetStream itself."""
 
+import asyncio
+import contextlib
+import itertools
 import math
-import re
 from datetime import UTC, datetime
 from typing import Any
 
 import orjson
+from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, RawStreamMsg
-from nats.js.errors import NotFoundError
 
 from dsec_lifecycle.journal import Journal
+from dsec_lifecycle.shard import next_message
 from dsec_schemas import streams, subjects, wire
-from dsec_schemas.errors import NotFound
-from dsec_schemas.events import Claimed, EventPage, ReadEvents, concerns
+from dsec_schemas.checkpoints import Checkpoint
+from dsec_schemas.errors import InfrastructureError, NotFound
+from dsec_schemas.events import Claimed, Cursor, EventPage, ReadEvents, Trimmed, concerns
 from dsec_schemas.fields import new_id
-from dsec_schemas.sandboxes import LONG_POLL, PAGE, shard_of
+from dsec_schemas.sandboxes import LONG_POLL, PAGE, SHARDS, shard_named
 from dsec_schemas.trajectories import ReadSteps, StepPage
 
-
-async def read_events(journal: Journal, project: str, request: ReadEvents) -> EventPage:
-    await journal.catch_up()
-    if (after := request.after) < 0:
-        return EventPage(items=[], next=journal.position, more=False)
-    if request.follow:
-        await journal.moved.until(lambda: journal.position > after, LONG_POLL)
-    if (end := journal.position) <= after:
-        return EventPage(items=[], next=after, more=False)
-
-    name = f"page-{new_id()}"
-    config = ConsumerConfig(
-        name=name,
-        filter_subject=subjects.event(project, _shard(request.sandbox), "*", request.node or "*", request.type or "*"),
-        deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
-        opt_start_seq=after + 1,
-        ack_policy=AckPolicy.EXPLICIT,
-        inactive_threshold=10,
-        mem_storage=True,
-    )
-    if request.since and not after:
-        start = datetime.fromtimestamp(request.since, UTC)
-        config = config.evolve(deliver_policy=DeliverPolicy.BY_START_TIME, opt_start_seq=None, opt_start_time=start)
-    pending = (await journal.stream.add_consumer(streams.EVENTS, config)).num_pending or 0
-    reader = await journal.stream.pull_subscribe_bind(name, streams.EVENTS)
-    try:
-        messages = await reader.fetch(min(pending, PAGE)) if pending else []
-    finally:
-        await reader.unsubscribe()
-        await journal.stream.delete_consumer(streams.EVENTS, name)
-
-    items: list[dict[str, Any]] = []
-    size = 0
-    epoch_ends: dict[int | None, float] = {None: math.inf}
-    for message in messages:
-        if (size := size + len(message.data) + 32) > wire.CHUNK and items:
-            return EventPage(items=items, next=after, more=True)
-        after = message.metadata.sequence.stream
-        event = orjson.loads(message.data)
-        if (epoch := event.get("epoch")) not in epoch_ends:
-            epoch_ends[epoch] = await _end_of_epoch(journal, epoch)
-        if after < epoch_ends[epoch] and (request.sandbox is None or concerns(event, request.sandbox)):
-            if "spec" in event:  # a variable may hold a secret
-                event["spec"] |= {name: dict.fromkeys(event["spec"][name], "...") for name in ("env", "secrets")}
-            items.append({"sequence": after, **event})
-    more = len(messages) < pending
-    return EventPage(items=items, next=after if more else max(after, end), more=more)
+PARTS_IN_A_PAGE = 50
 
 
-async def _end_of_epoch(journal: Journal, epoch: int) -> float:
-    """The fold ignores what a process writes after the next claim. Clients see no claims, so that is left out."""
-    try:
-        claim = await journal.stream.get_msg(streams.EVENTS, epoch + 1, Claimed(shards=[]).subject, next=True)
-    except NotFoundError:
-        return math.inf
-    return claim.seq or math.inf
+def _shown(payload: bytes, sequence: int) -> dict[str, Any]:
+    event: dict[str, Any] = {"sequence": sequence, **orjson.loads(payload)}
+    if "spec" in event:  # a variable may hold a secret
+        event["spec"] |= {name: dict.fromkeys(event["spec"][name], "...") for name in ("env", "secrets")}
+    return event
 
 
-def _shard(sandbox_id: str | None) -> int | str:
-    return shard_of(sandbox_id) if sandbox_id and re.match("[0-9a-f]{2}", sandbox_id) else "*"
+class History:
+    """A trimmed log is read as `Trimmed`, a `Summary` of each batch in the oldest checkpoints, and the events since."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._stream = journal, journal.stream
+        self._found: tuple[int, list[Checkpoint]] = 1, []
+
+    async def _bases(self, first: int) -> list[Checkpoint]:
+        """Each shard's oldest landmark that a log from `first` on continues. None, if it is whole."""
+        if first <= 1:
+            return []
+        if self._found[0] != first:
+            bases = []
+            for checkpoints, _ in await asyncio.gather(*map(self._journal.shelf.index, range(SHARDS))):
+                if not (usable := [one for one in checkpoints if one.landmark and one.position + 1 >= first]):
+                    raise InfrastructureError("the event log has been trimmed past its checkpoints")
+                bases.append(usable[0])
+            self._found = first, bases
+        return self._found[1]
+
+    async def read(self, project: str, request: ReadEvents) -> EventPage:
+        kept = (await self._stream.stream_info(streams.EVENTS)).state
+        if request.after < 0:
+            return EventPage(items=[], next=kept.last_seq, more=False)
+        cursor = None
+        if bases := await self._bases(kept.first_seq):
+            start = Trimmed(project=project, at=max(one.at for one in bases), through=max(one.through for one in bases))
+            if request.after >= start.through or (not request.after and (request.since or 0) > start.at):
+                pass
+            elif not (request.after or request.cursor):
+                items = [_shown(wire.encode(start), 0)]
+                return EventPage(items=items, next=0, more=True, cursor=Cursor(through=start.through))
+            elif not (cursor := request.cursor) or cursor.through != start.through:
+                raise NotFound(
+                    f"the events up to {start.through} have expired, and those after {request.after} were asked for"
+                )
+            elif cursor.shard < SHARDS:
+                page = await self._summaries(project, request, cursor, bases)
+                if await self._bases((await self._stream.stream_info(streams.EVENTS)).state.first_seq) != bases:
+                    raise NotFound("the oldest events expired while they were being read")
+                return page
+        page = await self._events(project, request, kept.last_seq, bases)
+        page.cursor = cursor
+        return page
+
+    def _may_hold(self, base: Checkpoint, shard: int, request: ReadEvents) -> bool:
+        if not request.sandbox:
+            return not request.node and request.type in (None, "summary")
+        known = self._journal.state.sandboxes.get(request.sandbox)
+        return shard == shard_named(request.sandbox) and not (known and known.batch.created_at > base.at + 60)
+
+    async def _summaries(self, project: str, request: ReadEvents, at: Cursor, bases: list[Checkpoint]) -> EventPage:
+        page = EventPage(items=[], next=0, more=True, cursor=at)
+        batch, size, parts = request.sandbox and request.sandbox.partition("-")[0], 0, 0
+        while at.shard < SHARDS:
+            if self._may_hold(base := bases[at.shard], at.shard, request):
+                async for at.part, part in self._journal.shelf.parts(project, at.shard, base.id, at.part):  # noqa: B020
+                    if (parts := parts + 1) > PARTS_IN_A_PAGE:
+                        return page
+                    part.records = [row for row in part.records if batch in (None, row[3]["id"])]
+                    for summary in itertools.islice(part.summaries(), at.record, None):
+                        if (size := size + len(data := wire.encode(summary)) + 32) > wire.CHUNK and page.items:
+                            return page
+                        page.items.append(_shown(data, 0))
+                        at.record += 1
+                    at.record = 0
+            at.shard, at.part = at.shard + 1, 1
+        return page
+
+    async def _fetch(self, project: str, request: ReadEvents) -> tuple[list[Msg], int]:
+        """Some messages, and how many there were to have."""
+        name, shard = f"page-{new_id()}", shard_named(request.sandbox or "")
+        config = ConsumerConfig(
+            name=name,
+            filter_subject=subjects.event(
+                project, "*" if shard is None else shard, "*", request.node or "*", request.type or "*"
+            ),
+            deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=request.after + 1,
+            ack_policy=AckPolicy.EXPLICIT,
+            inactive_threshold=10,
+            mem_storage=True,
+        )
+        if request.since and not request.after and not request.cursor:
+            start = datetime.fromtimestamp(request.since, UTC)
+            config = config.evolve(deliver_policy=DeliverPolicy.BY_START_TIME, opt_start_seq=None, opt_start_time=start)
+        pending = (await self._stream.add_consumer(streams.EVENTS, config)).num_pending or 0
+        reader = await self._stream.pull_subscribe_bind(name, streams.EVENTS)
+        try:
+            if pending:
+                return await reader.fetch(min(pending, PAGE)), pending
+            if request.follow:
+                with contextlib.suppress(TimeoutError):
+                    return await reader.fetch(1, LONG_POLL), 2  # there may be more by now
+            return [], 0
+        finally:
+            await reader.unsubscribe()
+            await self._stream.delete_consumer(streams.EVENTS, name)
+
+    async def _events(self, project: str, request: ReadEvents, end: int, bases: list[Checkpoint]) -> EventPage:
+        if end <= (after := request.after) and not request.follow:
+            return EventPage(items=[], next=after, more=False)
+        messages, pending = await self._fetch(project, request)
+        items: list[dict[str, Any]] = []
+        size = 0
+        epoch_ends: dict[int | None, float] = {None: math.inf}
+        for message in messages:
+            if (size := size + len(message.data) + 32) > wire.CHUNK and items:
+                return EventPage(items=items, next=after, more=True)
+            after = message.metadata.sequence.stream
+            try:
+                event = _shown(message.data, after)
+                shard, epoch = int(message.subject.split(".")[3]), event.get("epoch")
+                if bases and (after <= bases[shard].position or (epoch and epoch < bases[shard].epoch)):
+                    continue
+                wanted = request.sandbox is None or concerns(event, request.sandbox)
+            except (ValueError, TypeError, LookupError):  # the fold skips it too
+                continue
+            if wanted and epoch not in epoch_ends:
+                epoch_ends[epoch] = await self._end_of_epoch(shard, epoch or 0)
+            if wanted and after < epoch_ends[epoch]:
+                items.append(event)
+        more = len(messages) < pending
+        return EventPage(items=items, next=after if more else max(after, end), more=more)
+
+    async def _end_of_epoch(self, shard: int, epoch: int) -> float:
+        """The fold ignores what a process writes after the next claim. Clients see no claims, so that is left out."""
+        claim = await next_message(self._stream, streams.EVENTS, Claimed.of(shard).subject, epoch + 1)
+        return claim.seq if claim and claim.seq else math.inf
 
 
 async def _next(journal: Journal, subject: str, first: int) -> RawStreamMsg | None:
-    try:
-        return await journal.stream.get_msg(streams.TRAJECTORIES, first, subject, direct=True, next=True)
-    except NotFoundError:
-        return None
+    return await next_message(journal.stream, streams.TRAJECTORIES, subject, first)
 
 
 async def read_steps(journal: Journal, project: str, request: ReadSteps) -> tuple[StepPage, bytes]:

@@ -1,117 +1,203 @@
-"""The event log and the state that it folds to.
+"""The shards that this replica owns, and the state that their events fold to.
 
-Our own events change the state at once and are written in that order. If one cannot be written, the
-process ends, and the next one reads the truth from the log.
+Our own events change the state at once and are written in that order. One counts as stored when it comes back from the
+log with no other replica's claim before it. If one does not, its shard is given up, and the next owner, who may be
+this replica again, reads the truth from the log.
 """
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Collection
 
-import nats.errors
 from nats.aio.client import Client
-from nats.aio.msg import Msg
-from nats.js.api import ConsumerConfig, DeliverPolicy
 
-from dsec_common.changes import Changes
-from dsec_common.event_log import append, store
+from dsec_common.bus import Away
+from dsec_common.event_log import append
 from dsec_common.service import background
-from dsec_schemas import events, streams, subjects, wire
+from dsec_lifecycle.shard import BEHIND, BUS_ERRORS, Shard, Write
+from dsec_lifecycle.shelf import Shelf
+from dsec_schemas import events, streams, wire
 from dsec_schemas.errors import InfrastructureError
-from dsec_schemas.sandboxes import SHARDS
+from dsec_schemas.sandboxes import SHARDS, shard_of
 from dsec_schemas.state import State
 
 log = logging.getLogger(__name__)
-STALL = 1.0
+TICK = 0.5
+LOST_AFTER = 2.0
+"""Seconds after which an event that the log does not have is taken to be lost."""
+LEASE = 3.0
+"""After standing still for longer, a replica looks for others' claims before it writes. They wait longer than this."""
 
 
 class Journal:
     def __init__(self, bus: Client) -> None:
-        self.bus, self.stream = bus, bus.jetstream()
+        self.bus, self.stream = bus, bus.jetstream(timeout=3)
+        self.shelf = Shelf(self.stream)
         self.state = State()
+        self.claimed: dict[int, Shard] = {}
+        """Those that it owns, and those that it is still loading."""
+        self.owned: dict[int, Shard] = {}
         self.observers: list[Callable[[events.AnyEvent], None]] = []
-        self.position = self._epoch = 0
-        self.moved = Changes()
-        self._superseded = False
+        """Called after each new event."""
+        self.heirs: list[Callable[[State], None]] = []
+        """Called with the state of each shard that is gained."""
+        self.mourners: list[Callable[[], None]] = []
+        """Called after shards have been given up."""
+        self._outbox: deque[tuple[Shard, Write]] = deque()
+        self._posted = asyncio.Event()
+        self._awake, self._doubt, self._reconnects = time.monotonic(), False, 0
 
     @property
-    def live(self) -> bool:
-        """False while it replays what earlier processes saw."""
-        return self.position >= self._epoch > 0
+    def position(self) -> int:
+        return max((shard.position for shard in self.owned.values()), default=0)
 
-    async def open(self, replicas: int, trajectory_bytes: int) -> None:
-        """Claim every shard, and replay the log up to that claim."""
-        await self._declare(replicas, trajectory_bytes)
-        self._epoch = await append(self.bus, events.Claimed(shards=list(range(SHARDS))), patience=0)
-        background(self._follow(), vital=True)
-        while not await self.moved.until(lambda: self.live, 10):
-            log.info("replayed %d of %d events", self.position, self._epoch)
+    def owns(self, shard: int | None) -> bool:
+        """That shard, or all."""
+        return len(self.owned) == SHARDS if shard is None else shard in self.owned
 
-    async def _declare(self, replicas: int, trajectory_bytes: int) -> None:
-        known = {info.config.name for info in await self.stream.streams_info()}
-        for config in streams.configs(trajectory_bytes):
-            config.num_replicas = replicas
-            await (self.stream.update_stream if config.name in known else self.stream.add_stream)(config)
+    def require(self, shard: int) -> Shard:
+        if shard not in self.owned:
+            raise Away(f"shard {shard} is changing hands")
+        return self.owned[shard]
 
-    def write(self, event: events.AnyEvent) -> asyncio.Task[int]:
-        """Raises `InvalidRequest`, and changes nothing, if the event is too large."""
-        event.epoch = self._epoch
-        written = background(store(self.bus, event.subject, wire.encode(event), patience=0), vital=True)
+    def adopt(self, number: int) -> None:
+        """Begin to claim a shard and load it."""
+        self.claimed[number] = shard = Shard(
+            self.stream, number, self._apply, lambda cause: self.give_up([number], cause)
+        )
+        shard.on_claim = functools.partial(self._inherit, shard)
+        background(self._load(shard), vital=True)
+
+    async def _load(self, shard: Shard) -> None:
+        assert shard.past
+        try:
+            epoch = await append(self.bus, events.Claimed.of(shard.number), patience=0)
+            shard.received = await self.shelf.restore(shard.number, shard.past)
+            if shard.received >= epoch:
+                raise Away("another replica has claimed it since")
+            shard.epoch = epoch
+            await shard.follow()
+        except (InfrastructureError, *BUS_ERRORS) as error:
+            await asyncio.sleep(TICK)
+            if not shard.closed:
+                self.give_up([shard.number], f"it cannot be loaded: {error!r}")
+
+    def _inherit(self, shard: Shard, past: State) -> None:
+        self.state.merge(past)
+        self.owned[shard.number] = shard
+        log.info("owning shard %d, with %d sandboxes", shard.number, len(past.live))
+        for heir in self.heirs:
+            heir(past)
+
+    def give_up(self, numbers: Collection[int], cause: str) -> None:
+        log.warning("giving up shards %s: %s", sorted(numbers), cause)
+        for number in numbers:
+            self.owned.pop(number, None)
+            (shard := self.claimed.pop(number)).close()
+            background(shard.unfollow())
+        self.state.drop(numbers)
+        for mourner in self.mourners:
+            mourner()
+
+    def write(self, event: events.AnyEvent) -> asyncio.Future[int]:
+        """Gives its sequence number, or 0 if it does not count. Raises `InvalidRequest` if it is too large."""
+        stored = asyncio.get_running_loop().create_future()
+        if not (shard := self.owned.get(shard_of(event.batch))):
+            stored.set_result(0)
+            return stored
+        event.epoch = shard.epoch
+        write = Write(event.subject, wire.encode(event), stored)
+        shard.unconfirmed.append(write)
+        self._outbox.append((shard, write))
+        self._posted.set()
         self._apply(event)
-        return written
+        return stored
 
-    def _apply(self, event: events.AnyEvent, sequence: int = 0) -> None:
-        self.state.apply(event, sequence)
+    def _apply(self, event: events.AnyEvent) -> None:
+        self.state.apply(event)
         for observer in self.observers:
             observer(event)
 
     async def _end(self) -> int:
         return (await self.stream.stream_info(streams.EVENTS)).state.last_seq
 
-    async def catch_up(self) -> None:
-        """Returns once the state shows all that had been written when it was called."""
-        end = await self._end()
-        if not await self.moved.until(lambda: self.position >= end, 30):
-            raise InfrastructureError("lifecycle has fallen behind its event log")
+    def _shards(self, number: int | None) -> list[Shard]:
+        return list(self.owned.values()) if number is None else [self.require(number)]
 
-    async def _receive(self, message: Msg) -> None:
-        sequence = message.metadata.sequence.stream
-        if sequence <= self.position:
-            return
-        *_, writer, _, kind = message.subject.split(".")
-        if sequence <= self._epoch or writer != "lifecycle":
-            try:
-                event = events.parse(message.data)
-            except ValueError as error:
-                log.error("skipping event %d, which cannot be read: %s", sequence, error)
-            else:
-                self._apply(event, sequence)
-        elif kind == "claimed":
-            self._superseded = True
-        self.position = sequence
-        self.moved.announce()
+    async def flush(self, number: int | None = None) -> None:
+        """Returns once all that we have written to that shard, or to any, is stored."""
+        shards = self._shards(number)
+        last = [shard.unconfirmed[-1].stored for shard in shards if shard.unconfirmed]
+        if last and (await asyncio.wait(last, timeout=BEHIND))[1]:
+            raise Away("the event log takes nothing")
+        if any(shard.closed for shard in shards):
+            raise Away("a shard has changed hands")
 
-    async def _follow(self) -> None:
-        """A consumer can go quiet, for one when NATS restarts. Then start another from where we are."""
-        everything = subjects.event("*", "*", "*", "*", "*")
+    async def catch_up(self, number: int | None = None) -> None:
+        """Returns once that shard's state, or all of ours, is stored and shows all that the log had at the call."""
+        shards = self._shards(number)
+        await self.flush(number)
+        await self._read_to_the_end(shards)
+        if any(shard.closed for shard in shards):
+            raise Away("a shard has changed hands")
+
+    async def _read_to_the_end(self, shards: list[Shard]) -> None:
+        try:
+            end = await self._end()
+            if behind := [shard.reach(end) for shard in shards if shard.position < end]:
+                await asyncio.gather(*behind)
+        except BUS_ERRORS as error:
+            raise Away(f"the event log is out of reach: {error!r}") from None
+
+    def _in_doubt(self) -> bool:
+        """Whether another replica may have taken us for dead. Nodes would obey even an order that the fold ignores."""
+        reconnects = self.bus.stats["reconnects"]
+        if reconnects != self._reconnects or not self.bus.is_connected or time.monotonic() > self._awake + LEASE:
+            self._doubt, self._reconnects = True, reconnects
+        return self._doubt
+
+    async def _post(self) -> None:
         while True:
-            with contextlib.suppress(nats.errors.Error, asyncio.TimeoutError):
-                config = ConsumerConfig(deliver_policy=DeliverPolicy.BY_START_SEQUENCE, opt_start_seq=self.position + 1)
-                subscription = await self.stream.subscribe(
-                    everything, cb=self._receive, stream=streams.EVENTS, config=config, ordered_consumer=True
-                )
+            await self._posted.wait()
+            self._posted.clear()
+            while self._outbox:
                 try:
-                    await self._watch()
-                finally:
-                    await subscription.unsubscribe()
-            await asyncio.sleep(0.1)
+                    if self._in_doubt():
+                        self._doubt, self._awake = False, time.monotonic()
+                        await self._read_to_the_end(self._shards(None))
+                        continue
+                    shard, write = self._outbox.popleft()
+                    if not shard.closed:
+                        write.sent = time.monotonic()
+                        await self.bus.publish(write.subject, write.payload)
+                except (Away, *BUS_ERRORS):
+                    self._doubt = True
+                    await asyncio.sleep(0.1)
 
-    async def _watch(self) -> None:
+    async def _stay_awake(self) -> None:
         while True:
-            end, before = await self._end(), self.position
-            await asyncio.sleep(STALL)
-            if self._superseded:
-                raise RuntimeError("another lifecycle process has claimed the shards")
-            if before == self.position < end:
-                return
+            self._in_doubt()
+            self._awake = time.monotonic()
+            await asyncio.sleep(TICK)
+
+    async def _check(self, shard: Shard, end: int, asked: float) -> None:
+        if sequence := await shard.unread(end):
+            before = shard.received
+            await shard.moved.until(lambda: shard.closed or shard.received >= sequence, 2 * TICK)
+            if shard.received == before < sequence and not shard.closed:
+                await shard.follow()
+        elif shard.unconfirmed and shard.unconfirmed[0].sent < asked - LOST_AFTER:
+            self.give_up([shard.number], f"JetStream did not store a message on {shard.unconfirmed[0].subject}")
+
+    async def run(self) -> None:
+        background(self._post(), vital=True)
+        background(self._stay_awake(), vital=True)
+        while True:
+            await asyncio.sleep(TICK)
+            with contextlib.suppress(*BUS_ERRORS):
+                asked, end = time.monotonic(), await self._end()
+                await asyncio.gather(*(self._check(one, end, asked) for one in self.claimed.values() if one.epoch))

@@ -17,7 +17,7 @@ from nats.aio.msg import Msg
 from dsec_schemas import overview, wire
 from dsec_schemas.nodes import Heartbeat
 from dsec_schemas.overview import AskMembers, AskOverview, CacheReads, Member, Members, Overview, Sample
-from dsec_schemas.sandboxes import Spec
+from dsec_schemas.sandboxes import TURN, Spec
 from dsec_schemas.state import Batch, Sandbox, State
 
 SLICE, REST = 2000, 0.001
@@ -83,7 +83,7 @@ class _Tally:
     def add(self, batch: Batch, sandboxes: Sequence[Sandbox]) -> None:
         job, grader, created = batch.spec.job or "", batch.spec.is_grader, batch.created_at
         step, since, kinds = self._step, self._since, self._kinds[job]
-        self._last[job] = created  # batches come oldest first
+        self._last[job] = max(created, self._last.get(job, 0))
         if created >= since:
             self._asked[created // step] += len(sandboxes)
         reason = None
@@ -99,7 +99,7 @@ class _Tally:
                     cause = sandbox.problem.message.replace(f" {sandbox.id}", "")[:300]
                     self._causes[f"{sandbox.ending}: {cause}"] += 1
             elif sandbox.phase == "queued":
-                reason = reason or (self._reason(sandbox) or "its turn")[:300]
+                reason = reason or (self._reason(sandbox) or TURN)[:300]
                 self._waiting[reason] += 1
             elif sandbox.phase == "starting":
                 self._waiting["a node to start it"] += 1

@@ -1,22 +1,15 @@
-"""What clients ask lifecycle: `wait`, `cancel`, `get`, `list`, `stop`, and the logs."""
+"""What clients ask lifecycle: `wait`, `cancel`, `get`, `list` and `stop`."""
 
 import heapq
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakValueDictionary
 
-from nats.aio.msg import Msg
-
-from dsec_common.bus import Reply
 from dsec_common.changes import Changes
 from dsec_lifecycle.admission import Admission
-from dsec_lifecycle.history import read_blob, read_events, read_steps
 from dsec_lifecycle.journal import Journal
-from dsec_lifecycle.overview import Overviews
 from dsec_lifecycle.scheduler import Scheduler
-from dsec_lifecycle.survey import survey
-from dsec_lifecycle.upkeep import Upkeep
 from dsec_schemas import events, subjects, wire
-from dsec_schemas.errors import InvalidRequest, NotFound
+from dsec_schemas.errors import NotFound
 from dsec_schemas.images import Mount
 from dsec_schemas.sandboxes import (
     LONG_POLL,
@@ -30,41 +23,30 @@ from dsec_schemas.sandboxes import (
     Outcomes,
     Stop,
     Wait,
+    shard_of,
 )
 from dsec_schemas.state import Batch, Sandbox
-from dsec_schemas.trajectories import ReadSteps
-from dsec_schemas.usage import Survey
+
+UNREAD = Outcomes(items=[], waiting_for="lifecycle to read the request")
+
+
+class Located(wire.Message):
+    shard: int | None = None
 
 
 class Queries:
-    def __init__(self, journal: Journal, scheduler: Scheduler, admission: Admission, upkeep: Upkeep) -> None:
+    """The answers from this replica's shards. `routing` sees to the others."""
+
+    def __init__(self, journal: Journal, scheduler: Scheduler, admission: Admission) -> None:
         self._journal, self._scheduler, self._admission = journal, scheduler, admission
         self._state = journal.state
         self._watched: WeakValueDictionary[tuple[str, str], Changes] = WeakValueDictionary()
         journal.observers.append(self._announce)
-        self.overviews = Overviews(journal.state, scheduler.reason, upkeep.beats)
-        self._verbs: dict[str, Callable[[str, bytes], Awaitable[Reply]]] = {
-            "wait": self._wait,
-            "cancel": self._cancel,
-            "get": self._get,
-            "list": self._list,
-            "stop": self._stop,
-            "layers": self._layers,
-            "overview": self.overviews.count,
-            "members": self.overviews.members,
-            "top": lambda project, data: survey(
-                journal.bus, upkeep.beats, Survey(job=wire.decode(Survey, data).job, project=project)
-            ),
-            "trajectory": lambda project, data: read_steps(journal, project, wire.decode(ReadSteps, data)),
-            "blob": lambda project, data: read_blob(journal, project, wire.decode(ReadSteps, data)),
-            "events": lambda project, data: read_events(journal, project, wire.decode(events.ReadEvents, data)),
-        }
+        journal.mourners.append(self._announce_all)
 
-    async def handle(self, message: Msg) -> Reply:
-        verb = message.subject.rpartition(".")[2]
-        if verb not in self._verbs:
-            raise InvalidRequest(f"lifecycle has no request {verb!r}; it has {', '.join(self._verbs)}")
-        return await self._verbs[verb](subjects.project_of(message.subject), message.data)
+    def _announce_all(self) -> None:
+        for changes in list(self._watched.values()):
+            changes.announce()
 
     def _announce(self, event: events.AnyEvent) -> None:
         batch = self._state.batches.get(event.batch)
@@ -75,19 +57,19 @@ class Queries:
     async def _until(self, project: str, request: str, condition: Callable[[], object]) -> None:
         await self._watched.setdefault((project, request), Changes()).until(condition, LONG_POLL)
 
-    async def _wait(self, project: str, data: bytes) -> Outcomes:
+    async def wait(self, project: str, data: bytes, shard: int | None) -> Outcomes:
+        """Without a `shard`, the request may come to any, and this replica has them all."""
         wait = wire.decode(Wait, data)
 
         def answered() -> bool:
             batch = self._state.requests.get((project, wait.request))
             if not isinstance(batch, Batch):
-                return batch is not None
+                return batch is not None or not self._journal.owns(shard)
             return wait.after >= len(batch.sandboxes) or batch.sandboxes[wait.after].settled
 
         await self._until(project, wait.request, answered)
-        batch = self._state.requests.get((project, wait.request))
-        if batch is None:
-            return Outcomes(items=[], waiting_for="lifecycle to read the request")
+        if not (batch := self._state.requests.get((project, wait.request))):
+            return UNREAD
         if not isinstance(batch, Batch):
             raise batch.problem.exception()
         items: list[Outcome] = []
@@ -101,15 +83,19 @@ class Queries:
                 break
         return Outcomes(items=items)
 
-    async def _cancel(self, project: str, data: bytes) -> wire.Empty:
+    async def locate(self, project: str, data: bytes) -> Located:
+        known = self._state.requests.get((project, wire.decode(Wait, data).request))
+        return Located(shard=shard_of(known.id if isinstance(known, Batch) else known.batch) if known else None)
+
+    async def cancel(self, project: str, data: bytes, shard: int) -> wire.Empty:
         cancel = wire.decode(Cancel, data)
-        await self._admission.reject(project, cancel.request, NotFound("the request was cancelled"))
-        batch = self._state.requests[project, cancel.request]
+        await self._admission.reject(project, cancel.request, shard, NotFound("the request was cancelled"))
+        batch = self._state.requests.get((project, cancel.request))
         if isinstance(batch, Batch) and len(batch.requests) == 1:  # else another caller has the same key
             await self._end(batch, batch.sandboxes[cancel.after :])
         return wire.Empty()
 
-    async def _stop(self, project: str, data: bytes) -> wire.Empty:
+    async def stop(self, project: str, data: bytes, _: int) -> wire.Empty:
         sandbox = self._find(project, wire.decode(Stop, data).id)
         await self._end(sandbox.batch, [sandbox])
         return wire.Empty()
@@ -124,7 +110,7 @@ class Queries:
             return not sandboxes
 
         await self._until(batch.project, batch.requests[0], ended)
-        await self._journal.catch_up()
+        await self._journal.catch_up(shard_of(batch.id))
 
     def _find(self, project: str, sandbox_id: str) -> Sandbox:
         sandbox = self._state.sandboxes.get(sandbox_id)
@@ -132,14 +118,14 @@ class Queries:
             raise NotFound(f"there is no sandbox {sandbox_id}")
         return sandbox
 
-    async def _get(self, project: str, data: bytes) -> Info:
+    async def get(self, project: str, data: bytes, shard: int) -> Info:
         request = wire.decode(Get, data)
-        await self._journal.catch_up()
+        await self._journal.catch_up(shard)
         info = self._info(sandbox := self._find(project, request.id))
         info.root = sandbox.batch.root
         return info
 
-    async def _list(self, project: str, data: bytes) -> Listing:
+    async def listing(self, project: str, data: bytes) -> Listing:
         request = wire.decode(List, data)
         await self._journal.catch_up()
         matches = (
@@ -149,17 +135,11 @@ class Queries:
             and sandbox.batch.spec.backend != "fncall"
             and request.job in (None, sandbox.batch.spec.job)
             and request.labels.items() <= sandbox.batch.spec.labels.items()
-            and (position := _position(sandbox)) > (request.after or "")
+            and (position := _position(sandbox.batch.created_at, sandbox.id)) > (request.after or "")
         )
-        items, size = [], 0
-        for position, sandbox in heapq.nsmallest(PAGE, matches):
-            items.append(self._info(sandbox))
-            size += len(wire.encode(items[-1]))
-            if len(items) == PAGE or size > wire.CHUNK // 2:
-                return Listing(items=items, next=position)
-        return Listing(items=items)
+        return _page(self._info(sandbox) for _, sandbox in heapq.nsmallest(PAGE, matches))
 
-    async def _layers(self, project: str, _: bytes) -> Mount:
+    async def layers(self, project: str, _: bytes) -> Mount:
         batches = {sandbox.batch for sandbox in self._state.live.values()}
         roots = [self._scheduler.root(batch) for batch in batches if project in (batch.project, subjects.SYSTEM)]
         return Mount(layers=list({digest for root in roots if root for digest in root.layers}))
@@ -189,9 +169,27 @@ class Queries:
         )
 
 
-def _position(sandbox: Sandbox) -> str:
+def _position(created_at: float, sandbox_id: str) -> str:
     """Sorts by age, and still means something once the sandbox is gone."""
-    return f"{sandbox.batch.created_at:017.6f} {sandbox.batch.id} {sandbox.id.partition('-')[2]:>5}"
+    batch, _, number = sandbox_id.partition("-")
+    return f"{created_at:017.6f} {batch} {number:>5}"
+
+
+def _page(infos: Iterable[Info], rest: str | None = None) -> Listing:
+    items, size = [], 0
+    for info in infos:
+        items.append(info)
+        size += len(wire.encode(info))
+        if len(items) == PAGE or size > wire.CHUNK // 2:
+            return Listing(items=items, next=_position(info.created_at, info.id))
+    return Listing(items=items, next=rest)
+
+
+def merge_listings(parts: Sequence[Listing]) -> Listing:
+    """It ends where the first part does that has more."""
+    rest = min((part.next for part in parts if part.next), default=None)
+    infos = {_position(info.created_at, info.id): info for part in parts for info in part.items}
+    return _page((infos[position] for position in sorted(infos) if not rest or position <= rest), rest)
 
 
 def _outcome(sandbox: Sandbox) -> Outcome:

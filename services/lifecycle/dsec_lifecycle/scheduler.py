@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Awaitable, Hashable, Iterable
+from collections.abc import Awaitable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -18,23 +18,24 @@ from nats.aio.client import Client
 
 from dsec_common import bus
 from dsec_common.service import background
+from dsec_lifecycle.holdings import UNKNOWN, Holdings
 from dsec_lifecycle.journal import Journal
+from dsec_lifecycle.parents import Parent, Parents
 from dsec_schemas import events, subjects, wire
-from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, QuotaExceeded
+from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded
 from dsec_schemas.images import Resolve, Resolved, Root
 from dsec_schemas.nodes import Ask, Place, Placed, Placements
 from dsec_schemas.projects import Table
 from dsec_schemas.quotas import Budget
-from dsec_schemas.sandboxes import Ending
-from dsec_schemas.state import Batch, Sandbox
+from dsec_schemas.sandboxes import TURN, Ending
+from dsec_schemas.state import Batch, Sandbox, State
 
-TURN, ROUND = 32, 256
+FIRST_TURN, ROUND = 32, 256
 """The sandboxes in a line's first turn, and the groups from all lines that fill a request to placement."""
 
 LONGEST_TURN, FULL_ROUND = 2048, 1024
 """Turns grow while there is room, so an order names several even on many nodes. So many sandboxes fill a request."""
 
-EVENT_SIZE = 2000
 RETRY_PAUSE = 0.05
 
 
@@ -45,6 +46,7 @@ class Waiting:
     batch: Batch
     reason: str = "its image"
     root: Root | None = None
+    parent: Parent | None = None
     settled: int = 0
     """How many, from the first, have started or ended."""
 
@@ -52,8 +54,8 @@ class Waiting:
 @dataclass(slots=True, eq=False)
 class Line:
     sandboxes: deque[Sandbox] = field(default_factory=deque)
-    reason: str = "its turn"
-    turn: int = TURN
+    reason: str = TURN
+    turn: int = FIRST_TURN
     at_quota: bool = False
     stuck: bool = False
     """Its last turn found no node, so it keeps no quota from the lines behind it."""
@@ -91,7 +93,8 @@ def _on_top(below: Root, whole: Root, added: list[str]) -> Root:
 
 
 class Scheduler:
-    def __init__(self, nats: Client, journal: Journal, table: Table) -> None:
+    def __init__(self, nats: Client, journal: Journal, table: Table, holdings: Holdings, parents: Parents) -> None:
+        self._holdings, self._parents = holdings, parents
         self._nats, self._journal, self._table = nats, journal, table
         self.waiting: dict[str, Waiting] = {}
         self._lines: dict[Hashable, Line] = {}
@@ -100,27 +103,32 @@ class Scheduler:
         self._held_back = False
         """Whether a line waits for some sandbox to give up its part of a quota."""
         journal.observers.append(self._observe)
+        journal.heirs.append(self._inherit)
+
+    def _inherit(self, state: State) -> None:
+        for batch in dict.fromkeys(sandbox.batch for sandbox in state.live.values() if sandbox.started_at is None):
+            self.add(batch)
+        # The order may have crossed a move, which the last owner had no time to see.
+        self._write(events.Stopping, (sandbox for sandbox in state.live.values() if sandbox.phase == "stopping"))
+
+    def room_appeared(self) -> None:
+        if any(not line.at_quota for line in self._lines.values()):
+            self.wake.set()
 
     def _observe(self, event: events.AnyEvent) -> None:
         if self._held_back and isinstance(event, events.Ended | events.Closed):
             self._held_back = False
             self.wake.set()
 
-    def _budget(self) -> Budget:
-        return Budget(self._table, self._journal.state.held)
-
-    def add(self, batch: Batch, admitted: Awaitable[object] | None = None) -> None:
-        waiting = self.waiting[batch.id] = Waiting(batch, root=batch.root)
-        if (parent := self._parent(batch)) and not _adds_layers(batch):
-            waiting.root = parent.batch.root
+    def add(self, batch: Batch, admitted: Awaitable[object] | None = None, parent: Parent | None = None) -> None:
+        waiting = self.waiting[batch.id] = Waiting(batch, root=batch.root, parent=parent)
         background(self._prepare(waiting, admitted), vital=True)
-
-    def _parent(self, batch: Batch) -> Sandbox | None:
-        return self._journal.state.sandboxes.get(batch.spec.origin.sandbox) if batch.spec.origin else None
 
     async def _prepare(self, waiting: Waiting, admitted: Awaitable[object] | None) -> None:
         batch = waiting.batch
         try:
+            if batch.spec.origin:
+                await self._find_parent(waiting, batch.spec.origin.sandbox)
             while not waiting.root and batch.live:
                 await self._resolve(waiting)
         except Error as error:
@@ -131,10 +139,21 @@ class Scheduler:
         self._line(batch).sandboxes.extend(batch.sandboxes)
         self.wake.set()
 
+    async def _find_parent(self, waiting: Waiting, sandbox_id: str) -> None:
+        while not waiting.parent and waiting.batch.live:
+            try:
+                waiting.parent = await self._parents.find(waiting.batch.project, sandbox_id)
+            except NotFound:  # its record has gone, which need not fail those of the batch that have a node
+                return
+            except bus.Away:
+                await asyncio.sleep(RETRY_PAUSE)
+        if waiting.parent and not _adds_layers(waiting.batch):
+            waiting.root = waiting.parent.root
+
     async def _resolve(self, waiting: Waiting) -> None:
         spec, project = waiting.batch.spec, waiting.batch.project
-        request, parent = Resolve(image=spec.image, layers=spec.layers), self._parent(waiting.batch)
-        if below := parent.batch.root if parent else None:
+        request, parent = Resolve(image=spec.image, layers=spec.layers), waiting.parent
+        if below := parent.root if parent else None:
             base, *others = (name if "@" in name else f"{name}@{digest}" for name, digest in below.digests.items())
             request = Resolve(image=base, layers=[*others, *spec.layers])
         # While an image is being built, the requests for it ask one at a time.
@@ -177,13 +196,17 @@ class Scheduler:
             self.wake.clear()
             unasked = len(self._lines)
             while unasked > 0 and self._lines:  # until every line has had a turn that brought nothing
-                asked, placed = await self._round()
+                async with self._holdings.turn(line.sandboxes[0].batch.project for line in self._next_lines()):
+                    asked, placed = await self._round()
                 unasked = len(self._lines) if placed else unasked - asked
+
+    def _next_lines(self) -> Iterator[Line]:
+        return (line for line in itertools.islice(self._lines.values(), ROUND) if line.sandboxes)
 
     async def _round(self) -> tuple[int, bool]:
         """Give the first lines a turn. Returns how many, and whether any sandbox left them."""
         groups: list[tuple[Line, list[Sandbox]]] = []
-        asked, taken, present, planned = 0, 0, self._budget(), self._budget()
+        asked, taken, present, planned = 0, 0, self._holdings.budget(), self._holdings.budget()
         for key, line in list(itertools.islice(self._lines.items(), ROUND)):
             if len(groups) >= ROUND or taken >= FULL_ROUND:
                 break
@@ -209,11 +232,11 @@ class Scheduler:
         except InfrastructureError:
             answers = [Placed(waiting_for="placement to answer")] * len(groups)
             asyncio.get_running_loop().call_later(RETRY_PAUSE, self.wake.set)
-        served, budget = [], self._budget()
+        served, budget = [], self._holdings.budget()
         for (line, group), root, answer in zip(groups, roots, answers, strict=True):
             assert root
-            line.reason, line.stuck = answer.waiting_for or "its turn", not answer.shares
-            line.turn = TURN if answer.waiting_for else min(line.turn + len(group), LONGEST_TURN)
+            line.reason, line.stuck = answer.waiting_for or TURN, not answer.shares
+            line.turn = FIRST_TURN if answer.waiting_for else min(line.turn + len(group), LONGEST_TURN)
             if answer.shares or answer.never:
                 self._assign(group, root, answer, budget)
                 served.append(_line_key(group[0].batch))
@@ -228,6 +251,9 @@ class Scheduler:
         """The sandboxes for a line's turn: as many as the quota leaves, after the lines before it."""
         batch = line.sandboxes[0].batch
         room = planned.room(batch.project, batch.spec)
+        if room is UNKNOWN:
+            asyncio.get_running_loop().call_later(RETRY_PAUSE, self.wake.set)
+            return []
         line.at_quota = not room.fits
         if line.at_quota:
             line.reason, self._held_back = room.bound, True
@@ -286,18 +312,20 @@ class Scheduler:
         for sandbox in sandboxes:
             groups.setdefault((sandbox.batch, sandbox.node or subjects.NO_NODE), []).append(sandbox.id)
         for (batch, node), ids in groups.items():
-            for first in range(0, len(ids), EVENT_SIZE):
+            for first in range(0, len(ids), events.MOST_IDS):
                 about = {
                     "project": batch.project,
                     "batch": batch.id,
                     "node": node,
-                    "ids": ids[first : first + EVENT_SIZE],
+                    "ids": ids[first : first + events.MOST_IDS],
                 }
                 self._journal.write(kind.model_validate(about | fields))
 
     def expire(self) -> None:
         """End what has waited past its deadline, and forget the batches that wait no more."""
         now = time.time()
+        if self._lines:  # a sandbox of another replica may have given up its part of a quota
+            self.wake.set()
         for waiting in list(self.waiting.values()):
             batch = waiting.batch
             while waiting.settled < len(batch.sandboxes) and batch.sandboxes[waiting.settled].settled:
@@ -312,14 +340,14 @@ class Scheduler:
                 self.close(late, "failed", kind(f"create waited {waited} for {self.reason(late[0])}"))
 
     def _ask(self, group: list[Sandbox], root: Root) -> Ask:
-        spec = group[0].batch.spec
+        spec, waiting = group[0].batch.spec, self.waiting.get(group[0].batch.id)
         return Ask(
             count=len(group),
             backend=spec.backend,
             limits=spec.limits(),
             node_labels=spec.node_labels,
             layers=[digest[:16] for digest in root.layers[-8:]],
-            node=parent.node if (parent := self._parent(group[0].batch)) else None,
+            node=self._parents.node(waiting.parent) if waiting and waiting.parent else None,
             grader=spec.is_grader,
             avoid=[*{sandbox.node for sandbox in group if sandbox.node}, *spec.avoid_nodes],
             projects=self._table.lineage(group[0].batch.project) if self._table.reserved else [],

@@ -1,8 +1,9 @@
 """What lifecycle does unasked: it notices lost nodes and keepers, requeues, and forgets old records."""
 
 import asyncio
+import heapq
+import itertools
 import time
-from collections import deque
 from collections.abc import Callable
 
 from nats.aio.client import Client
@@ -13,40 +14,67 @@ from dsec_lifecycle.scheduler import Scheduler
 from dsec_schemas import events, wire
 from dsec_schemas.errors import SandboxLost
 from dsec_schemas.nodes import Heartbeat
-from dsec_schemas.state import Batch, Sandbox
+from dsec_schemas.sandboxes import SHARDS
+from dsec_schemas.state import Batch, Sandbox, State
 
 TICK = 0.25
 KEEP, KEEP_KEYED = 3600.0, 7 * 86400.0
 """How long the record of an ended sandbox stays. Its key is free again after that."""
+_MAY_END = ("ended", "closed", "stopping", "refused")
 
 
 class Upkeep:
-    def __init__(self, nats: Client, journal: Journal, scheduler: Scheduler, node_timeout: float) -> None:
+    def __init__(
+        self, nats: Client, journal: Journal, scheduler: Scheduler, node_timeout: float, ended_keys: int
+    ) -> None:
         self._nats, self._journal, self._scheduler, self._state = nats, journal, scheduler, journal.state
         self._node_timeout = node_timeout
         self._silence: dict[str, float] = {}
         self.beats: dict[str, Heartbeat] = {}
         self._keepers: dict[str, set[int]] = {}
-        self._old: dict[float, deque[tuple[float, Batch | events.Rejected]]] = {
-            KEEP: deque(),
-            KEEP_KEYED: deque(),
-        }
+        self._ended_keys = ended_keys
+        self._old: dict[float, list[tuple[float, int, Batch | events.Rejected]]] = {KEEP: [], KEEP_KEYED: []}
+        """Heaps, by the time of the end."""
+        self._serial = itertools.count()
         journal.observers.append(self._observe)
+        journal.heirs.append(self._inherit)
+        journal.mourners.append(self._prune)
+
+    def _prune(self) -> None:
+        for records in self._old.values():
+            records[:] = sorted(
+                old
+                for old in records
+                if isinstance(batch := old[2], events.Rejected) or self._state.batches.get(batch.id) is batch
+            )
+
+    def _inherit(self, state: State) -> None:
+        for batch in state.batches.values():
+            if not batch.live:
+                self._age(batch, max(sandbox.ended_at or 0 for sandbox in batch.sandboxes))
+        for rejected in state.rejected(range(SHARDS)):
+            self._age(rejected, rejected.at)
+        for node, keeper in {(sandbox.placed_on, sandbox.keeper) for sandbox in state.live.values()}:
+            if node:
+                self._silence.setdefault(node, 0)
+                self._keepers.setdefault(node, set()).update([keeper] if keeper is not None else [])
+
+    def _age(self, record: Batch | events.Rejected, at: float) -> None:
+        keep = KEEP_KEYED if isinstance(record, Batch) and record.spec.key else KEEP
+        heapq.heappush(self._old[keep], (at, next(self._serial), record))
 
     def _observe(self, event: events.AnyEvent) -> None:
-        batch = self._state.batches.get(event.batch)
-        if isinstance(event, events.Rejected):
-            self._old[KEEP].append((event.at, event))
-        elif batch and not batch.live:
-            self._old[KEEP_KEYED if batch.spec.key else KEEP].append((event.at, batch))
+        if event.type == "rejected":
+            self._age(event, event.at)
+        elif event.type in _MAY_END and (batch := self._state.batches.get(event.batch)) and not batch.live:
+            self._age(batch, event.at)
         if isinstance(event, events.Assigned):
             self._silence.setdefault(event.node, 0)
         elif isinstance(event, events.Started | events.Moved):
             self._silence.setdefault(event.node, 0)
             self._keepers.setdefault(event.node, set()).add(event.keeper)
-            if self._journal.live:
-                self._stop_strays(event)
-        elif isinstance(event, events.Refused) and self._journal.live:
+            self._stop_strays(event)
+        elif isinstance(event, events.Refused):
             for sandbox_id in reversed(event.ids):
                 if (sandbox := self._state.live.get(sandbox_id)) and sandbox.phase == "queued":
                     self._scheduler.requeue(sandbox)
@@ -69,7 +97,7 @@ class Upkeep:
             known -= dead
             self._lose(beat.node, "its keeper process ended", lambda sandbox: sandbox.keeper in dead)
         if beat.room or beat.grader_room:
-            self._scheduler.wake.set()
+            self._scheduler.room_appeared()
 
     def _lose(self, node: str, cause: str, affected: Callable[[Sandbox], bool]) -> None:
         lost = [sandbox for sandbox in self._state.live.values() if sandbox.node == node and affected(sandbox)]
@@ -98,4 +126,7 @@ class Upkeep:
     def _forget(self) -> None:
         for age, records in self._old.items():
             while records and records[0][0] < time.time() - age:
-                self._state.forget(records.popleft()[1])
+                self._state.forget(heapq.heappop(records)[2])
+        keyed, most = self._old[KEEP_KEYED], self._ended_keys * len(self._journal.owned) // SHARDS
+        while len(keyed) > most and keyed[0][0] < time.time() - KEEP:
+            self._state.forget(heapq.heappop(keyed)[2])

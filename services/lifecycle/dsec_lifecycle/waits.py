@@ -6,10 +6,10 @@ import time
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_schemas import events
+from dsec_schemas.sandboxes import TURN
 
 TICK = 0.25
 PER_TICK = 200
-TURN = "its turn"
 
 
 async def note_waits(journal: Journal, scheduler: Scheduler) -> None:
