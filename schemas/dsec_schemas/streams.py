@@ -31,6 +31,5 @@ def configs(trajectory_bytes: int) -> list[StreamConfig]:
             subjects=[subjects.trajectory("*", "*", "*")],
             max_age=RETENTION,
             max_bytes=trajectory_bytes,
-            allow_direct=True,
         ),
     ]

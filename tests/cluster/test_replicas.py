@@ -3,20 +3,27 @@
 import asyncio
 import json
 import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import dsec
+from dsec import history
+from dsec.loadgen import Simulation
+from dsec_schemas.sandboxes import SHARDS, shard_of
 from tests.conftest import temporary
+from tests.control.test_raw_nats import talk
+from tests.observe.test_monitoring import scrape
 from tests.waiting import eventually
-
-TOOK_OVER = "this replica now does the work"
 
 
 @pytest.fixture(scope="module")
 def replicated(request):
     with temporary(request.session, ("--servers", 3, "--replicas", 2)) as cluster:
         cluster.up()
-        yield cluster
+        with Simulation(4, home=cluster.home):
+            yield cluster
 
 
 def pid_of(cluster, name, replica):
@@ -24,11 +31,17 @@ def pid_of(cluster, name, replica):
     return service["ready"] and service["pid"]
 
 
-def working(cluster, name):
-    """The replica that last took over."""
-    logs = (cluster.home / "logs").glob(f"{name}*.log")
-    lines = [json.loads(line) for log in logs for line in log.read_text().splitlines() if TOOK_OVER in line]
-    return int(max(lines, key=lambda line: line["time"])["replica"])
+def divided(cluster):
+    return all(pid_of(cluster, "lifecycle", n) and figure(cluster, n, "dsec_shards") == SHARDS // 2 for n in range(2))
+
+
+def figure(cluster, replica, *name):
+    return scrape(cluster, "lifecycle", replica).get(name, 0)
+
+
+def singles(client, count, **options):
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(lambda _: client.create(backend="simulated", **options), range(count)))
 
 
 def test_every_stream_is_on_three_servers(replicated):
@@ -41,19 +54,100 @@ def test_every_stream_is_on_three_servers(replicated):
     assert {"DSEC_REQUESTS", "DSEC_EVENTS", "DSEC_TRAJECTORIES"} <= streams.keys() and set(streams.values()) == {3}
 
 
-def test_a_standby_takes_over_from_a_stalled_lifecycle_which_then_gives_way(replicated):
-    client = replicated.client()
-    with client.create("python") as before:
-        first = working(replicated, "lifecycle")
-        pid = replicated.kill("lifecycle", replica=first, sig=signal.SIGSTOP, wait=False)
+def test_the_replicas_divide_the_work_and_answer_for_all_of_it(replicated):
+    client, admitted = replicated.client(), ("dsec_events_total", "admitted")
+    eventually(lambda: divided(replicated))
+    before = [figure(replicated, n, *admitted) for n in range(2)]
+    boxes = singles(client, 60, job="divided")
+    shares = [figure(replicated, n, *admitted) - before[n] for n in range(2)]
+    assert sum(shares) == 60 and min(shares) >= 10
+
+    for _ in range(4):
+        boxes += client.create_many(400, backend="simulated", job="divided")
+    listed = client.list_info(job="divided")
+    assert Counter(info.id for info in listed) == Counter(box.id for box in boxes)
+    assert client.look.overview(job="divided").tags["running"] == client.look.members(job="divided").total == 1660
+    assert client.projects.get().used.sandboxes == 1660
+    for box in boxes[:20]:
+        box.stop()
+        assert client.info(box.id).ending == "stopped"
+    for key in "abcdef":
+        assert len({box.id for box in singles(client, 4, job="divided", key=key)}) == 1
+
+
+def test_a_fork_and_a_grader_find_their_parent_in_any_shard(replicated):
+    with replicated.client().create("python", key="parent") as parent:
+        parent.run("echo kept >/f")
+        forks = parent.fork(8)
+        assert [fork.run("cat /f").stdout for fork in forks] == ["kept\n"] * 8
+        assert len({shard_of(fork.id) for fork in forks}) > 1
+        for fork in forks:
+            fork.stop()
+        assert all(parent.grade("cat /f", keep=["/f"]).passed for _ in range(3))
+
+
+def test_plain_nats_needs_to_know_no_shard(replicated):
+    async def conversation(bus, ask, _):
+        for number in range(6):
+            request = {"id": f"raw{number}", "image": "python", "backend": "simulated", "key": f"key{number}"}
+            for _ in range(2):
+                await bus.publish("dsec.default.create", json.dumps(request | {"job": "raw"}).encode())
+            while not (await ask("lifecycle.wait", {"request": request["id"]}))["items"]:
+                pass
+            assert len((await ask("lifecycle.list", {"job": "raw"}))["items"]) == 1
+            await ask("lifecycle.cancel", {"request": request["id"]})
+        await bus.publish("dsec.default.create", b'{"id": "bad", "key": "k"}')
+        while "error" not in (answer := await ask("lifecycle.wait", {"request": "bad"})):
+            pass
+        assert "image" in answer["error"]["message"]
+
+    talk(replicated, conversation)
+
+
+def test_a_quota_holds_while_a_replica_dies_and_one_stalls(replicated):
+    admin = replicated.client()
+    admin.projects.create("bounded", sandboxes=3)
+    client = replicated.client(admin.tokens.create("run", project="bounded").token)
+    kept, done, going = client.create(backend="simulated"), [], [True]
+
+    def work():
+        while going:
+            client.create(backend="simulated").stop()
+            done.append(1)
+
+    def goes_on():
+        goal = len(done) + 12
+        eventually(lambda: len(done) > goal or any(worker.done() for worker in workers), 60)
+
+    with ThreadPoolExecutor(6) as pool:
+        workers = [pool.submit(work) for _ in range(6)]
         try:
-            with client.create("python") as during:
-                assert {info.id for info in client.list()} == {before.id, during.id}
+            goes_on()
+            replicated.kill("lifecycle", replica=0)
+            goes_on()
+            eventually(lambda: divided(replicated), 30)
+            replicated.kill("lifecycle", replica=1, sig=signal.SIGSTOP, wait=False)
+            try:
+                eventually(lambda: figure(replicated, 0, "dsec_shards") == SHARDS, 30)
+                goes_on()
+            finally:
+                replicated.kill("lifecycle", replica=1, sig=signal.SIGCONT, wait=False)
+            eventually(lambda: divided(replicated), 30)
+            goes_on()
         finally:
-            replicated.kill("lifecycle", replica=first, sig=signal.SIGCONT, wait=False)
-        eventually(lambda: pid_of(replicated, "lifecycle", first) not in (False, pid), 30)
-        assert working(replicated, "lifecycle") == 1 - first
-        assert [info.id for info in client.list()] == [before.id]
+            going.clear()
+    for worker in workers:
+        worker.result()
+
+    assert [box.id for box in client.list()] == [kept.id]
+    rebuilt, most = history.Rebuilt(), 0
+    for record in client.events():
+        rebuilt.apply(record)
+        most = max(most, rebuilt.state.held["bounded--run"].sandboxes)
+    assert most == 3 and len(rebuilt.state.sandboxes) == len(done) + 1
+    singles(client, 2)
+    with pytest.raises(dsec.QuotaExceeded, match="3 of 3"):
+        client.create(backend="simulated", over_quota="raise")
 
 
 def test_the_death_of_any_server_loses_no_command_and_repeats_none(replicated):

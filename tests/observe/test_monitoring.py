@@ -14,8 +14,8 @@ from dsec_schemas.rights import Holder
 from tests.waiting import eventually
 
 
-def scrape(cluster, name):
-    text = requests.get(f"{cluster.service(name)['metrics']}/metrics", timeout=30).text
+def scrape(cluster, name, replica=0):
+    text = requests.get(f"{cluster.service(name, replica=replica)['metrics']}/metrics", timeout=30).text
     families = text_string_to_metric_families(text)
     return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from datetime import date, datetime, time as time_of_day
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def shown(at: float) -> str:
 
 def records(
     file: Path | None, filters: history.Filters, *, after: int = 0, follow: bool = False
-) -> Iterator[history.Record]:
+) -> Generator[history.Record, None, None]:
     selection = history.Selection(**filters)  # a mistake shows even with no cluster
     if file:
         yield from history.read_file(file, selection, after=after)

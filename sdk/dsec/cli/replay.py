@@ -1,5 +1,6 @@
 """`dsec replay`."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -124,12 +125,11 @@ def replay(
     """
     if sandbox and not file and Path(sandbox).is_file():
         file, sandbox = Path(sandbox), None
-    chosen = records(file, {"sandbox": sandbox, "job": job, "until": at})
-    if sequence is not None:
-        chosen = _up_to(sequence, chosen)
-    if not sandbox:
-        _print_state(chosen, node, ended, as_json)
-    elif as_json:
-        print_json(timeline.tell(chosen, sandbox).model_dump())
-    else:
-        _print_timeline(timeline.tell(chosen, sandbox))
+    with contextlib.closing(records(file, {"sandbox": sandbox, "job": job, "until": at})) as everything:
+        chosen = everything if sequence is None else _up_to(sequence, everything)
+        if not sandbox:
+            _print_state(chosen, node, ended, as_json)
+        elif as_json:
+            print_json(timeline.tell(chosen, sandbox).model_dump())
+        else:
+            _print_timeline(timeline.tell(chosen, sandbox))

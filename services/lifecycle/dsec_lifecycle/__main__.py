@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,7 +10,7 @@ from contextlib import asynccontextmanager
 from nats.aio.client import Client
 
 from dsec_common import bus, projects, service
-from dsec_common.declaring import declare
+from dsec_common.declaring import declare, until_the_bus_answers
 from dsec_common.settings import Settings
 from dsec_lifecycle import figures
 from dsec_lifecycle.admission import Admission
@@ -35,8 +36,9 @@ FULL_COLLECTION = 600
 async def _declare(nats: Client, settings: Settings) -> None:
     size = settings.trajectory_size or min(50 * GIB, shutil.disk_usage(settings.home).free // 4)
     for config in streams.configs(size):
-        if config.max_bytes not in (None, (await declare(nats, settings, config)).config.max_bytes):
-            await nats.jetstream().update_stream(config, num_replicas=settings.stream_replicas)
+        known = (await declare(nats, settings, config)).config.max_bytes or 0
+        if config.max_bytes and not math.isclose(known, size, rel_tol=0 if settings.trajectory_size else 0.1):
+            await until_the_bus_answers(nats.jetstream().update_stream)(config, num_replicas=settings.stream_replicas)
 
 
 async def _collect() -> None:

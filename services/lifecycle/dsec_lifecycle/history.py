@@ -15,8 +15,8 @@ from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.shard import next_message
 from dsec_schemas import streams, subjects, wire
 from dsec_schemas.checkpoints import Checkpoint
-from dsec_schemas.errors import InfrastructureError, NotFound
-from dsec_schemas.events import Claimed, Cursor, EventPage, ReadEvents, Trimmed, concerns
+from dsec_schemas.errors import InfrastructureError, InvalidRequest, NotFound
+from dsec_schemas.events import Claimed, Cursor, EventPage, ReadEvents, Trimmed, concerns, parse
 from dsec_schemas.fields import new_id
 from dsec_schemas.sandboxes import LONG_POLL, PAGE, SHARDS, shard_named
 from dsec_schemas.trajectories import ReadSteps, StepPage
@@ -100,14 +100,12 @@ class History:
             at.shard, at.part = at.shard + 1, 1
         return page
 
-    async def _fetch(self, project: str, request: ReadEvents) -> tuple[list[Msg], int]:
-        """Some messages, and how many there were to have."""
-        name, shard = f"page-{new_id()}", shard_named(request.sandbox or "")
+    async def _fetch(self, subject: str, request: ReadEvents) -> tuple[list[Msg], int]:
+        """Some messages, and the sequence number that they come after."""
+        name = f"page-{new_id()}"
         config = ConsumerConfig(
             name=name,
-            filter_subject=subjects.event(
-                project, "*" if shard is None else shard, "*", request.node or "*", request.type or "*"
-            ),
+            filter_subject=subject,
             deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
             opt_start_seq=request.after + 1,
             ack_policy=AckPolicy.EXPLICIT,
@@ -117,15 +115,16 @@ class History:
         if request.since and not request.after and not request.cursor:
             start = datetime.fromtimestamp(request.since, UTC)
             config = config.evolve(deliver_policy=DeliverPolicy.BY_START_TIME, opt_start_seq=None, opt_start_time=start)
-        pending = (await self._stream.add_consumer(streams.EVENTS, config)).num_pending or 0
+        made = await self._stream.add_consumer(streams.EVENTS, config)
+        after = max(request.after, made.delivered.stream_seq if made.delivered else 0)
         reader = await self._stream.pull_subscribe_bind(name, streams.EVENTS)
         try:
-            if pending:
-                return await reader.fetch(min(pending, PAGE)), pending
+            if made.num_pending:
+                return await reader.fetch(min(made.num_pending, PAGE)), after
             if request.follow:
                 with contextlib.suppress(TimeoutError):
-                    return await reader.fetch(1, LONG_POLL), 2  # there may be more by now
-            return [], 0
+                    return await reader.fetch(1, LONG_POLL), after
+            return [], after
         finally:
             await reader.unsubscribe()
             await self._stream.delete_consumer(streams.EVENTS, name)
@@ -133,7 +132,9 @@ class History:
     async def _events(self, project: str, request: ReadEvents, end: int, bases: list[Checkpoint]) -> EventPage:
         if end <= (after := request.after) and not request.follow:
             return EventPage(items=[], next=after, more=False)
-        messages, pending = await self._fetch(project, request)
+        only = shard_named(request.sandbox or "")
+        subject = subjects.event(project, "*" if only is None else only, "*", request.node or "*", request.type or "*")
+        messages, after = await self._fetch(subject, request)
         items: list[dict[str, Any]] = []
         size = 0
         epoch_ends: dict[int | None, float] = {None: math.inf}
@@ -142,18 +143,19 @@ class History:
                 return EventPage(items=items, next=after, more=True)
             after = message.metadata.sequence.stream
             try:
-                event = _shown(message.data, after)
+                event = _shown(wire.encode(parse(message.data)), after)
                 shard, epoch = int(message.subject.split(".")[3]), event.get("epoch")
                 if bases and (after <= bases[shard].position or (epoch and epoch < bases[shard].epoch)):
                     continue
                 wanted = request.sandbox is None or concerns(event, request.sandbox)
-            except (ValueError, TypeError, LookupError):  # the fold skips it too
+            except (ValueError, LookupError, InvalidRequest):  # the fold skips it too
                 continue
             if wanted and epoch not in epoch_ends:
                 epoch_ends[epoch] = await self._end_of_epoch(shard, epoch or 0)
             if wanted and after < epoch_ends[epoch]:
                 items.append(event)
-        more = len(messages) < pending
+        following = await next_message(self._stream, streams.EVENTS, subject, after + 1)
+        more = bool(following and following.seq and following.seq <= end)
         return EventPage(items=items, next=after if more else max(after, end), more=more)
 
     async def _end_of_epoch(self, shard: int, epoch: int) -> float:

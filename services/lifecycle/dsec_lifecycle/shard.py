@@ -25,8 +25,9 @@ BEHIND = 30.0
 
 
 async def next_message(stream: JetStreamContext, name: str, subject: str, first: int) -> RawStreamMsg | None:
+    """From the stream's leader: another server may be behind."""
     try:
-        return await stream.get_msg(name, first, subject, direct=name == streams.TRAJECTORIES, next=True)
+        return await stream.get_msg(name, first, subject, next=True)
     except NotFoundError:
         return None
 
