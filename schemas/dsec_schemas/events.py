@@ -1,14 +1,13 @@
 """The event log. Every change to a sandbox is one of these, and `state.fold` gives their meaning."""
 
-import functools
 import time
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 from typing_extensions import TypedDict
 
-from dsec_schemas import subjects
+from dsec_schemas import stored, subjects
 from dsec_schemas.fields import Name
 from dsec_schemas.images import Root
 from dsec_schemas.nodes import Ticket
@@ -259,13 +258,7 @@ AnyEvent = (
 Readable = AnyEvent | Trimmed | Summary
 
 
-@functools.cache
-def _adapter() -> TypeAdapter[AnyEvent]:
-    return TypeAdapter(Annotated[AnyEvent, Field(discriminator="type")])
-
-
-def parse(payload: bytes) -> AnyEvent:
-    return _adapter().validate_json(payload)
+parse = stored.Reader[AnyEvent]("a sandbox's event", AnyEvent, "type")
 
 
 def concerns(event: dict[str, Any], sandbox_id: str) -> bool:

@@ -106,5 +106,5 @@ def test_a_stored_checkpoint_and_its_events_open():
 
 
 def test_a_checkpoint_of_another_version_is_refused():
-    with pytest.raises(dsec.InfrastructureError, match="another version"):
+    with pytest.raises(dsec.InfrastructureError, match="format 2"):
         unpack(zstandard.compress(b'{"v": 2, "project": "p"}'))

@@ -18,6 +18,7 @@ from dsec_common.declaring import declare
 from dsec_common.service import background, name
 from dsec_common.settings import Settings
 from dsec_schemas import subjects, wire
+from dsec_schemas.errors import InvalidRequest
 from dsec_schemas.fields import new_id
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,10 @@ class Seat:
             entry = await self._stream.get_last_msg(STREAM, self._subject)
         except errors.NotFoundError:
             return None, 0
-        return wire.decode(Leader, entry.data or b"").replica, entry.seq or 0
+        try:
+            return wire.decode(Leader, entry.data or b"").replica, entry.seq or 0
+        except InvalidRequest:  # it names nobody, so a replica replaces it
+            return None, entry.seq or 0
 
     async def _answers(self, replica: str) -> bool:
         for _ in range(MISSES):

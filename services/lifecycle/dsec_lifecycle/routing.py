@@ -96,19 +96,23 @@ class Router:
                 elif shard not in self._listening:
                     self._listening[shard] = [
                         await bus.serve(self._bus, subjects.shard("*", shard, "*"), self._handle_direct, GROUP),
-                        await self._bus.subscribe(subjects.admit("*", shard), GROUP, self._admit),
+                        await self._bus.subscribe(subjects.admit("*", shard), GROUP, self._take_over),
                     ]
 
     async def _route(self, message: Msg) -> None:
         """The owner acknowledges it to JetStream, which sends it again if that does not happen."""
         if self._journal.owns(None) or self._journal.owns(shard := address(message)[1]):
             await self._admit(message)
-        elif self._peers.owner(shard):
-            await self._bus.publish(
-                subjects.admit(subjects.project_of(message.subject), shard), message.data, message.reply
-            )
+        elif self._peers.owner(shard) and len(message.data) <= wire.MAX_MESSAGE:
+            both = b"%b\n%b" % (message.reply.encode(), message.data)  # the server takes no such reply subject from us
+            await self._bus.publish(subjects.admit(subjects.project_of(message.subject), shard), both)
         else:
             await consumer.postpone(message)
+
+    async def _take_over(self, message: Msg) -> None:
+        reply, _, message.data = message.data.partition(b"\n")
+        message.reply = reply.decode()
+        await self._admit(message)
 
     async def _handle(self, message: Msg) -> bus.Reply:
         verb = message.subject.rpartition(".")[2]

@@ -23,7 +23,7 @@ from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.parents import Parent, Parents
 from dsec_schemas import events, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded
-from dsec_schemas.images import Resolve, Resolved, Root
+from dsec_schemas.images import Resolve, Resolved, Root, pinned
 from dsec_schemas.nodes import Ask, Place, Placed, Placements
 from dsec_schemas.projects import Table
 from dsec_schemas.quotas import Budget
@@ -154,7 +154,7 @@ class Scheduler:
         spec, project = waiting.batch.spec, waiting.batch.project
         request, parent = Resolve(image=spec.image, layers=spec.layers), waiting.parent
         if below := parent.root if parent else None:
-            base, *others = (name if "@" in name else f"{name}@{digest}" for name, digest in below.digests.items())
+            base, *others = (pinned(name, digest) for name, digest in below.digests.items())
             request = Resolve(image=base, layers=[*others, *spec.layers])
         # While an image is being built, the requests for it ask one at a time.
         key = (project, spec.image, *spec.layers)

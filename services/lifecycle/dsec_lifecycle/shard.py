@@ -17,6 +17,7 @@ from nats.js.errors import NotFoundError
 from dsec_common.bus import Away
 from dsec_common.changes import Changes
 from dsec_schemas import events, streams, subjects
+from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.state import State
 
 log = logging.getLogger(__name__)
@@ -105,6 +106,8 @@ class Shard:
                     raise ValueError("it is on the subject of another shard")
             except ValueError as error:
                 log.error("skipping event %d, which cannot be read: %s", sequence, error)
+            except InfrastructureError as error:
+                self._lose(str(error))
             else:
                 self._take(event, sequence)
         self.moved.announce()

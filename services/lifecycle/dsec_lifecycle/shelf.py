@@ -8,10 +8,13 @@ from nats.js.api import Header
 from nats.js.errors import NotFoundError
 
 from dsec_lifecycle.shard import next_message
-from dsec_schemas import streams, subjects, wire
+from dsec_schemas import stored, streams, subjects, wire
 from dsec_schemas.checkpoints import Checkpoint, Index, Part
-from dsec_schemas.errors import InfrastructureError, InvalidRequest
+from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.state import State
+
+_read_part = stored.Reader[Part]("a checkpoint", Part)
+_read_index = stored.Reader[Index]("an index of checkpoints", Index)
 
 
 def pack(part: Part) -> bytes:
@@ -20,9 +23,9 @@ def pack(part: Part) -> bytes:
 
 def unpack(data: bytes) -> Part:
     try:
-        return wire.decode(Part, zstandard.decompress(data))
-    except (zstandard.ZstdError, InvalidRequest) as error:
-        raise InfrastructureError(f"a checkpoint is damaged, or of another version of dsec: {error}") from None
+        return _read_part(zstandard.decompress(data))
+    except (zstandard.ZstdError, ValueError) as error:
+        raise InfrastructureError(f"a checkpoint is damaged: {error}") from None
 
 
 class Shelf:
@@ -36,9 +39,9 @@ class Shelf:
         except NotFoundError:
             return [], 0
         try:
-            return wire.decode(Index, entry.data or b"").checkpoints, entry.seq or 0
-        except InvalidRequest as error:
-            raise InfrastructureError(f"the checkpoints are of another version of dsec: {error}") from None
+            return _read_index(entry.data or b"").checkpoints, entry.seq or 0
+        except ValueError as error:
+            raise InfrastructureError(f"the index of the checkpoints of shard {shard} is damaged: {error}") from None
 
     async def put(self, shard: int, name: str, part: Part) -> None:
         await self._stream.publish(subjects.checkpoint(part.project, shard, name), pack(part))
@@ -49,8 +52,8 @@ class Shelf:
         headers = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
         index = wire.encode(Index(checkpoints=checkpoints))
         await self._stream.publish(subjects.checkpoint_index(shard), index, headers=headers)
-        stored = {subject.rpartition(".")[2] for subject in listed.state.subjects or ()}
-        for name in stored - {checkpoint.id for checkpoint in checkpoints}:
+        names = {subject.rpartition(".")[2] for subject in listed.state.subjects or ()}
+        for name in names - {checkpoint.id for checkpoint in checkpoints}:
             await self._stream.purge_stream(streams.CHECKPOINTS, subject=subjects.checkpoint("*", shard, name))
 
     async def parts(self, project: str, shard: int, name: str, first: int = 1) -> AsyncIterator[tuple[int, Part]]:
