@@ -99,6 +99,7 @@ class Scheduler:
         self.waiting: dict[str, Waiting] = {}
         self._lines: dict[Hashable, Line] = {}
         self._imports: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self._unsent: dict[Hashable, asyncio.Task[Resolved]] = {}
         self.wake = asyncio.Event()
         self._held_back = False
         """Whether a line waits for some sandbox to give up its part of a quota."""
@@ -162,12 +163,23 @@ class Scheduler:
             contextlib.nullcontext() if waiting.reason == "its image" else self._imports.setdefault(key, asyncio.Lock())
         ):
             try:
-                reply = await bus.ask(self._nats, subjects.images(project, "resolve"), request, Resolved, 5)
+                reply = await self._ask_imagefs(project, request)
                 waiting.root = _on_top(below, reply.root, spec.layers) if below and reply.root else reply.root
                 waiting.reason = reply.waiting_for or "its image to be built"
             except bus.Unanswered:
                 waiting.reason = "imagefs to answer"
                 await asyncio.sleep(RETRY_PAUSE)
+
+    def _ask_imagefs(self, project: str, request: Resolve) -> asyncio.Task[Resolved]:
+        """Like requests share a question that has yet to be sent. So no answer is older than its request."""
+
+        async def ask() -> Resolved:
+            del self._unsent[key]
+            return await bus.ask(self._nats, subjects.images(project, "resolve"), request, Resolved, 5)
+
+        if (key := (project, request.image, *request.layers)) not in self._unsent:
+            self._unsent[key] = asyncio.create_task(ask())
+        return self._unsent[key]
 
     def _line(self, batch: Batch) -> Line:
         key = _line_key(batch)

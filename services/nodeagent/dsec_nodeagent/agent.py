@@ -17,7 +17,6 @@ from nats.aio.msg import Msg
 from nats.js.errors import NotFoundError
 
 from dsec_common import bus, consumer
-from dsec_common.changes import Changes
 from dsec_common.event_log import append
 from dsec_common.service import background
 from dsec_common.settings import Settings
@@ -28,10 +27,11 @@ from dsec_nodeagent.keepers import Keeper, Keepers
 from dsec_nodeagent.messages import Held, Launched
 from dsec_nodeagent.moving.drain import Drainage
 from dsec_nodeagent.moving.messages import Export, Exported, Gone, Receive, Received, Staying
+from dsec_nodeagent.pulse import Pulse
 from dsec_nodeagent.vm import support
 from dsec_schemas import events, streams, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, QuotaExceeded
-from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Drain, Draining, Heartbeat, Ticket
+from dsec_schemas.nodes import Drain, Draining, Heartbeat
 from dsec_schemas.sandboxes import Backend
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,6 @@ M = TypeVar("M", bound=wire.Model)
 MAX_ATTEMPTS = 3
 """A sandbox that fails to start goes to another node until it has been placed this often."""
 
-HEARTBEAT_GAP = 0.05
 DRAIN_TICK = 0.5
 FORK_WINDOW = 10.0
 
@@ -62,7 +61,7 @@ class Agent:
         """Who has lately been given the forks of each, away from their parent."""
         self._draining: asyncio.Task[None] | None = None
         self._seen: dict[str, int] = {}
-        self._changes, self._changed = Changes(), False
+        self._pulse = Pulse()
 
     async def open(self) -> None:
         await self._nats.subscribe(subjects.event("*", "*", "node", self._node, "ended"), cb=self._note_end)
@@ -98,6 +97,7 @@ class Agent:
         log.warning("keeper %d ended, with %d sandboxes", keeper.id, len(keeper.sandboxes))
         self._keepers.remove(keeper)
         self._drop(list(keeper.sandboxes))
+        self._pulse.hurry()
         await self._processes.clear(keeper.id)
 
     async def _take_stock(self, keeper: Keeper) -> None:
@@ -117,7 +117,7 @@ class Agent:
             self._capacity.release(sandbox_id)
             if keeper := self._holders.pop(sandbox_id, None):
                 keeper.sandboxes.discard(sandbox_id)
-        self._announce()
+        self._pulse.note(len(ids))
 
     async def _note_end(self, message: Msg) -> None:
         self._drop(wire.decode(events.Ended, message.data).ids)
@@ -157,7 +157,7 @@ class Agent:
         """Another node's keeper asks again and again, until a copy of its sandbox is ready here."""
         request = wire.decode(Receive, message.data)
         order, (sandbox_id,) = request.order, request.order.ids
-        self._count_ticket(order.ticket)
+        self._count_ticket(order)
         if new := sandbox_id not in self._holders:
             lack, emptiest = await self._reach.lack(order.root.layers), await self._emptiest(1)
             room, reason = self._room(order.spec.backend)
@@ -198,12 +198,13 @@ class Agent:
         else:
             await self._stop(order)
 
-    def _count_ticket(self, ticket: Ticket) -> None:
+    def _count_ticket(self, order: events.Assigned) -> None:
+        ticket = order.ticket
         self._seen[ticket.placer] = max(ticket.serial, self._seen.get(ticket.placer, 0))
-        self._announce()
+        self._pulse.note(len(order.ids))
 
     async def _admit(self, order: events.Assigned, again: bool) -> None:
-        self._count_ticket(order.ticket)
+        self._count_ticket(order)
         room, reason = self._room(order.spec.backend)
         if order.spec.is_grader:
             room = max(room, self._grader_room())
@@ -226,7 +227,7 @@ class Agent:
         finally:
             for sandbox_id in accepted:
                 self._starting.pop(sandbox_id, None)
-            self._announce()
+            self._pulse.note(len(accepted))
 
     async def _launch(self, order: events.Assigned) -> None:
         if order.ids[0] not in self._holders and (lack := await self._reach.lack(order.root.layers)):
@@ -299,12 +300,7 @@ class Agent:
     def _count(self) -> int:
         return len(self._holders) + sum(key not in self._holders for key in self._starting)
 
-    def _announce(self) -> None:
-        self._changed = True
-        self._changes.announce()
-
     async def _beat(self, _roll_call: Msg | None = None) -> None:
-        self._changed = False
         self._capacity.measure()
         room, reason = self._room()
         most = self._count() + room
@@ -328,13 +324,13 @@ class Agent:
             usage=self._capacity.usage,
             seen=self._seen,
         )
+        self._pulse.sent(room)
         await self._nats.publish(subjects.heartbeat(self._node), wire.encode(heartbeat))
 
     async def _keep_beating(self) -> None:
         reconnects = 0
         while True:
-            if await self._changes.until(lambda: self._changed, HEARTBEAT_INTERVAL):
-                await asyncio.sleep(HEARTBEAT_GAP)
+            await self._pulse.due()
             if reconnects != (reconnects := self._nats.stats["reconnects"]):  # we may have missed an `ended`
                 for keeper in self._keepers:
                     background(self._take_stock(keeper))

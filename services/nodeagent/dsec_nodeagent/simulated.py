@@ -20,20 +20,18 @@ from nats.aio.msg import Msg
 from nats.js.api import DeliverPolicy
 
 from dsec_common import bus, consumer, service
-from dsec_common.changes import Changes
 from dsec_common.event_log import append
 from dsec_common.settings import Settings
-from dsec_nodeagent.agent import HEARTBEAT_GAP
 from dsec_nodeagent.capacity import MAX_STARTING
+from dsec_nodeagent.pulse import Pulse
 from dsec_schemas import events, streams, subjects, wire
 from dsec_schemas.fields import GIB, new_id
-from dsec_schemas.nodes import HEARTBEAT_INTERVAL, Heartbeat
+from dsec_schemas.nodes import Heartbeat
 from dsec_schemas.sandboxes import Limits
 
 LARGEST = Limits(cpu=192, memory=1024 * GIB, disk=1024 * GIB, pids=65536)
 ABANDONED_AFTER = 300
 """Seconds after which NATS deletes the consumer of a node that was killed."""
-EVENT_SIZE = 2000
 
 
 class Node:
@@ -44,7 +42,7 @@ class Node:
         """Each sandbox's project and batch."""
         self._starting = 0
         self._seen: dict[str, int] = {}
-        self._changes, self._changed = Changes(), False
+        self._pulse = Pulse()
         self._leaving = False
 
     async def join(self) -> None:
@@ -69,8 +67,8 @@ class Node:
         for sandbox_id, owner in self._held.items():
             batches.setdefault(owner, []).append(sandbox_id)
         for (project, batch), ids in batches.items():
-            for first in range(0, len(ids), EVENT_SIZE):
-                some = ids[first : first + EVENT_SIZE]
+            for first in range(0, len(ids), events.MOST_IDS):
+                some = ids[first : first + events.MOST_IDS]
                 ended = events.Ended(project=project, batch=batch, node=self._name, ids=some, ending="stopped")
                 await append(self._nats, ended, patience=10)
         with contextlib.suppress(nats.errors.Error):
@@ -83,7 +81,7 @@ class Node:
         elif isinstance(order, events.Stopping | events.Closed):
             for sandbox_id in order.ids:
                 self._held.pop(sandbox_id, None)
-            self._announce()
+            self._pulse.note(len(order.ids))
             if isinstance(order, events.Stopping):
                 await append(self._nats, order.answer(events.Ended, order.ids, ending="stopped"))
 
@@ -94,7 +92,7 @@ class Node:
         accepted = [key for key in order.ids if key not in refused] if refused else order.ids
         self._held.update(dict.fromkeys(accepted, (order.project, order.batch)))
         self._starting += len(accepted)
-        self._announce()
+        self._pulse.note(len(order.ids))
         if refused:
             await self._beat()
             await append(self._nats, order.answer(events.Refused, refused, attempt=order.attempt, reason=reason))
@@ -103,19 +101,14 @@ class Node:
                 await asyncio.sleep(self._start_time)
             await append(self._nats, order.answer(events.Started, accepted, keeper=self._keeper))
             self._starting -= len(accepted)
-            self._announce()
+            self._pulse.note(len(order.ids))
 
     def _room(self) -> tuple[int, str]:
         if self._leaving:
             return 0, "it is leaving"
         return self._capacity - len(self._held), f"it holds at most {self._capacity:,}"
 
-    def _announce(self) -> None:
-        self._changed = True
-        self._changes.announce()
-
     async def _beat(self, _roll_call: Msg | None = None) -> None:
-        self._changed = False
         room, reason = min(self._room(), (max(0, MAX_STARTING - self._starting), f"it starts {MAX_STARTING} at a time"))
         heartbeat = Heartbeat(
             node=self._name,
@@ -129,12 +122,12 @@ class Node:
             nearest_limit=reason,
             seen=self._seen,
         )
+        self._pulse.sent(room)
         await self._nats.publish(subjects.heartbeat(self._name), wire.encode(heartbeat))
 
     async def _keep_beating(self) -> None:
         while True:
-            if await self._changes.until(lambda: self._changed, HEARTBEAT_INTERVAL):
-                await asyncio.sleep(HEARTBEAT_GAP)
+            await self._pulse.due()
             await self._beat()
 
 
