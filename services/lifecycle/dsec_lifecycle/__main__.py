@@ -31,6 +31,8 @@ from dsec_schemas.fields import GIB
 
 FULL_COLLECTION = 600
 """Seconds. One walks every record, so none is left to happen in the middle of a burst."""
+FROZEN = 1_000_000
+"""More objects than the libraries have: so many are records that were restored at the start, and must not stay."""
 
 
 async def _declare(nats: Client, settings: Settings) -> None:
@@ -45,6 +47,8 @@ async def _collect() -> None:
     gc.set_threshold(5000, 10, 2**30)
     while True:
         await asyncio.sleep(FULL_COLLECTION)
+        if gc.get_freeze_count() > FROZEN:
+            gc.unfreeze()
         gc.collect()
 
 

@@ -6,8 +6,9 @@ those of its share that no living replica has. None of this need be exact: in th
 
 import asyncio
 import contextlib
+import itertools
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -166,26 +167,28 @@ class Peers:
         covered, body = wire.decode_reply(Covered, answer)
         return covered.shards, wire.decode(reply, body)
 
+    def _owners(self) -> list[str]:
+        """The others that have shards, if it is worth asking them."""
+        owners = {name: peer for name, peer in self._others.items() if peer.shards}
+        self._require_all(peer.shards for peer in owners.values() if peer.silence < SUSPECT)
+        return list(owners)
+
+    def _require_all(self, others: Iterable[list[int]]) -> None:
+        if sorted(itertools.chain(self._journal.owned, *others)) != list(range(SHARDS)):
+            raise bus.Away("shards are changing hands")
+
     async def ask_others(self, verb: str, project: str, data: bytes, reply: type[M]) -> list[M]:
         """Raises `Away` unless the answers are for exactly the shards that this replica does not own."""
-        owned, names = dict(self._journal.owned), [name for name, peer in self._others.items() if peer.shards]
-        if any(self._others[name].silence >= SUSPECT for name in names):
-            raise bus.Away("another replica is silent")
-        answers = await asyncio.gather(*(self.ask(name, verb, project, data, reply) for name in names))
-        covered = sorted([*owned, *(shard for shards, _ in answers for shard in shards)])
-        if covered != list(range(SHARDS)) or owned != self._journal.owned:
-            raise bus.Away("shards are changing hands")
+        answers = await asyncio.gather(*(self.ask(name, verb, project, data, reply) for name in self._owners()))
+        self._require_all(shards for shards, _ in answers)
         return [answer for _, answer in answers]
 
     async def gather(self, verb: str, project: str, data: bytes, reply: type[M]) -> list[M]:
         """The answers of all replicas, which cover each shard once."""
 
         async def attempt() -> list[M]:
-            own, others = self._local(verb, project, data), list[M]()
-            if self._journal.owns(None):
-                _, mine = await own
-            else:
-                (_, mine), others = await asyncio.gather(own, self.ask_others(verb, project, data, reply))
+            others = [] if self._journal.owns(None) else await self.ask_others(verb, project, data, reply)
+            _, mine = await self._local(verb, project, data)
             assert isinstance(mine, reply)
             return [mine, *others]
 
