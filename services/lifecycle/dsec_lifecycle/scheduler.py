@@ -8,6 +8,7 @@ A line at its project's quota is passed over.
 import asyncio
 import contextlib
 import itertools
+import random
 import time
 from collections import deque
 from collections.abc import Awaitable, Hashable, Iterable, Iterator
@@ -37,6 +38,8 @@ LONGEST_TURN, FULL_ROUND = 2048, 1024
 """Turns grow while there is room, so an order names several even on many nodes. So many sandboxes fill a request."""
 
 RETRY_PAUSE = 0.05
+HEAD_START = 0.1
+"""Other replicas learn of freed quota only by asking. Without this wait, their lines would never get any."""
 
 
 @dataclass(slots=True, eq=False)
@@ -119,7 +122,8 @@ class Scheduler:
     def _observe(self, event: events.AnyEvent) -> None:
         if self._held_back and isinstance(event, events.Ended | events.Closed):
             self._held_back = False
-            self.wake.set()
+            delay = 0 if self._journal.owns(None) else random.uniform(0, HEAD_START)
+            asyncio.get_running_loop().call_later(delay, self.wake.set)
 
     def add(self, batch: Batch, admitted: Awaitable[object] | None = None, parent: Parent | None = None) -> None:
         waiting = self.waiting[batch.id] = Waiting(batch, root=batch.root, parent=parent)
