@@ -21,6 +21,7 @@ from dsec_schemas.fields import new_id
 from dsec_schemas.home import ACCESS_FILE, Access, home
 from dsec_schemas.inbox import Inbox, Unanswered as Unanswered
 from dsec_schemas.rights import Holder, claims
+from dsec_schemas.sandboxes import Get, Stop, shard_named
 
 T = TypeVar("T")
 M = TypeVar("M", bound=wire.Model)
@@ -285,6 +286,8 @@ class Connection:
         return wire.decode_reply(reply, await self.send(subject, wire.encode(request, data), timeout))
 
     async def lifecycle_data(self, verb: str, request: wire.Model, reply: type[M]) -> tuple[M, bytes]:
+        if isinstance(request, Get | Stop) and (shard := shard_named(request.id)) is not None:
+            verb = f"{shard}.{verb}"
         return await self.ask(subjects.lifecycle(self.project, verb), request, reply, timeout=7)
 
     async def lifecycle(self, verb: str, request: wire.Model, reply: type[M]) -> M:

@@ -21,7 +21,7 @@ from dsec_lifecycle.parents import Parents
 from dsec_lifecycle.peers import Peers
 from dsec_lifecycle.queries import Queries
 from dsec_lifecycle.retention import Retention
-from dsec_lifecycle.routing import GROUP, Router
+from dsec_lifecycle.routing import Router
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_lifecycle.tenancy import Tenancy
 from dsec_lifecycle.upkeep import Upkeep
@@ -72,7 +72,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     await nats.subscribe(subjects.heartbeat("*"), cb=upkeep.hear)
     await nats.subscribe(subjects.cache_reads("*"), cb=overviews.hear_reads)
     await peers.open()
-    await bus.serve(nats, subjects.held("lifecycle"), holdings.report, GROUP)
+    await router.serve(subjects.held("lifecycle"), holdings.report)
     await router.open()
     await nats.publish(subjects.ROLL_CALL)
     await nats.flush()

@@ -86,6 +86,12 @@ class Peers:
         """Among the others."""
         return next((name for name, peer in self._others.items() if shard in peer.shards), None)
 
+    def speaks_for(self, shard: int) -> bool:
+        """Its owner does, unless that is silent. Else all do: every request may be carried out twice."""
+        return (
+            shard in self._journal.claimed or not (owner := self.owner(shard)) or self._others[owner].silence >= SUSPECT
+        )
+
     def _share(self) -> set[int]:
         holdings = {name: peer.shards for name, peer in self._others.items()}
         return set(divide(holdings | {self.id: list(self._journal.claimed)})[self.id])

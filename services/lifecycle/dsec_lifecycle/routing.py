@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import time
+import zlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -10,7 +11,6 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from dsec_common import bus, consumer
-from dsec_common.declaring import until_the_bus_answers
 from dsec_lifecycle.admission import Admission, address
 from dsec_lifecycle.history import History, read_blob, read_steps
 from dsec_lifecycle.journal import Journal
@@ -29,7 +29,6 @@ from dsec_schemas.trajectories import ReadSteps
 from dsec_schemas.usage import Survey
 
 M = TypeVar("M", bound=wire.Model)
-GROUP = "lifecycle"
 
 
 class Router:
@@ -75,14 +74,18 @@ class Router:
         journal.mourners.append(self._moved.set)
 
     async def open(self) -> None:
-        await bus.serve(self._bus, subjects.lifecycle("*", "*"), self._handle, GROUP)
-        await self._take_requests()
+        await self.serve(subjects.lifecycle("*", "*"), self._handle)
+        await consumer.share(self._bus, streams.REQUESTS, "lifecycle", self._route)
 
-    @until_the_bus_answers
-    async def _take_requests(self) -> None:
-        await self._journal.stream.subscribe(
-            "dsec.>", GROUP, self._route, stream=streams.REQUESTS, config=consumer.config(), manual_ack=True
-        )
+    async def serve(self, subject: str, handler: Callable[[Msg], Awaitable[bus.Reply]]) -> None:
+        """Every replica hears it, and one answers. In a queue group, a stalled one would keep taking requests."""
+        answer = bus.answering(self._bus, handler)
+
+        async def receive(message: Msg) -> None:
+            if self._peers.speaks_for(zlib.crc32(message.reply.encode()) % SHARDS):
+                await answer(message)
+
+        await self._bus.subscribe(subject, cb=receive)
 
     async def run(self) -> None:
         """Listen on the subjects of the shards that this replica owns."""
@@ -95,8 +98,8 @@ class Router:
                         await subscription.unsubscribe()
                 elif shard not in self._listening:
                     self._listening[shard] = [
-                        await bus.serve(self._bus, subjects.shard("*", shard, "*"), self._handle_direct, GROUP),
-                        await self._bus.subscribe(subjects.admit("*", shard), GROUP, self._take_over),
+                        await bus.serve(self._bus, subjects.shard("*", shard, "*"), self._handle_direct),
+                        await self._bus.subscribe(subjects.admit("*", shard), cb=self._take_over),
                     ]
 
     async def _route(self, message: Msg) -> None:
