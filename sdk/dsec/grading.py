@@ -16,7 +16,6 @@ from pydantic import Field
 from dsec import junit
 from dsec.channel import Channel
 from dsec.connection import Connection
-from dsec.history import Rebuilt
 from dsec.image_layers import Layers
 from dsec.result import Result
 from dsec_schemas import wire
@@ -97,7 +96,8 @@ class Task(wire.Model):
 
 
 async def violations(connection: Connection, sandbox_id: str) -> list[Violation]:
-    from dsec_schemas.events import EventPage, ReadEvents  # every `dsec` command loads this module
+    from dsec.history import Rebuilt  # every `dsec` command loads this module
+    from dsec_schemas.events import EventPage, ReadEvents
 
     request, found = ReadEvents(sandbox=sandbox_id, type="violated"), []
     rebuilt = Rebuilt()
@@ -113,7 +113,7 @@ async def violations(connection: Connection, sandbox_id: str) -> list[Violation]
         request.after, request.cursor = page.next, page.cursor
     if not (old := rebuilt.state.sandboxes.get(sandbox_id)):
         return found
-    expired = cast(tuple[ViolationKind, ...], old.violations)
+    expired = cast("tuple[ViolationKind, ...]", old.violations)
     return [Violation(kind, "its details have expired", old.batch.created_at) for kind in expired] + found
 
 
