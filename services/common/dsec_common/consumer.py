@@ -20,6 +20,12 @@ _BATCH, _PULL_EVERY = 256, 0.5
 _PULL = json.dumps({"batch": _BATCH, "expires": round(2.5 * _PULL_EVERY * 1e9)}).encode()
 
 
+def sequence_of(message: Msg) -> int:
+    """In its stream. `metadata` takes ten times as long."""
+    parts = message.reply.split(".")
+    return int(parts[5]) if len(parts) == 9 else message.metadata.sequence.stream
+
+
 def config() -> ConsumerConfig:
     return ConsumerConfig(ack_wait=3, max_ack_pending=4096)
 
@@ -68,7 +74,7 @@ def acknowledging(handler: Callable[[Msg], Awaitable[None]]) -> Callable[[Msg], 
         return await message.ack()
 
     async def receive(message: Msg) -> None:
-        if (sequence := message.metadata.sequence.stream) not in under_way:
+        if (sequence := sequence_of(message)) not in under_way:
             under_way.add(sequence)
             background(handle(message, sequence))
 

@@ -8,6 +8,7 @@ A line at its project's quota is passed over.
 import asyncio
 import contextlib
 import itertools
+import operator
 import random
 import time
 from collections import deque
@@ -37,6 +38,8 @@ FIRST_TURN, ROUND = 32, 256
 LONGEST_TURN, FULL_ROUND = 2048, 1024
 """Turns grow while there is room, so an order names several even on many nodes. So many sandboxes fill a request."""
 
+_ORDER = operator.attrgetter("batch", "attempt")
+"""What the sandboxes in one order have in common."""
 RETRY_PAUSE = 0.05
 HEAD_START = 0.1
 """Other replicas learn of freed quota only by asking. Without this wait, their lines would never get any."""
@@ -235,8 +238,7 @@ class Scheduler:
             head = self._head(line, present, planned)
             if not head and len(self._lines) > ROUND:
                 self._lines[key] = self._lines.pop(key)
-            alike = itertools.groupby(head, lambda sandbox: (sandbox.batch, sandbox.attempt))
-            groups += [(line, list(group)) for _, group in itertools.islice(alike, ROUND)]
+            groups += [(line, group) for group in itertools.islice(self._alike(head), ROUND)]
             taken += len(head)
         if not groups:
             return asked, False
@@ -263,6 +265,14 @@ class Scheduler:
             self._lines[key] = self._lines.pop(key)
         return asked, bool(served)
 
+    def _alike(self, head: list[Sandbox]) -> Iterator[list[Sandbox]]:
+        """Neighbours in a line that placement can take as one, even if they came in requests of their own."""
+        runs = (list(run) for _, run in itertools.groupby(head, _ORDER))
+        for _, same in itertools.groupby(
+            runs, lambda run: (self.root(run[0].batch), run[0].attempt, run[0].batch.spec.avoid_nodes)
+        ):
+            yield list(itertools.chain.from_iterable(same))
+
     def _head(self, line: Line, present: Budget, planned: Budget) -> list[Sandbox]:
         """The sandboxes for a line's turn: as many as the quota leaves, after the lines before it."""
         batch = line.sandboxes[0].batch
@@ -286,27 +296,29 @@ class Scheduler:
     def _assign(self, group: list[Sandbox], root: Root, answer: Placed, budget: Budget) -> None:
         if answer.never:
             return self.close(group, "failed", InvalidRequest(answer.never))
-        batch, attempt = group[0].batch, group[0].attempt + 1
-        queued = (sandbox.id for sandbox in group if sandbox.phase == "queued")
+        project, spec = group[0].batch.project, group[0].batch.spec
+        queued = (sandbox for sandbox in group if sandbox.phase == "queued")
         for share in answer.shares:
-            allowed = int(min(share.count, budget.room(batch.project, batch.spec).fits))
-            if ids := list(itertools.islice(queued, allowed)):
-                budget.take(batch.project, batch.spec, len(ids))
+            chosen = list(itertools.islice(queued, int(min(share.count, budget.room(project, spec).fits))))
+            budget.take(project, spec, len(chosen))
+            for (batch, attempt), some in itertools.groupby(chosen, _ORDER):
                 order = events.Assigned(
-                    project=batch.project,
+                    project=project,
                     batch=batch.id,
                     node=share.node,
-                    ids=ids,
+                    ids=[sandbox.id for sandbox in some],
                     spec=batch.spec,
                     root=root,
-                    attempt=attempt,
+                    attempt=attempt + 1,
                     ticket=share.ticket,
                     why=share.why,
                 )
                 try:
                     self._journal.write(order)
                 except InvalidRequest as error:
-                    return self.close(group, "failed", InvalidRequest(f"the request and the image's config: {error}"))
+                    self.close(
+                        batch.sandboxes, "failed", InvalidRequest(f"the request and the image's config: {error}")
+                    )
         return None
 
     def stop(self, sandboxes: Iterable[Sandbox]) -> None:

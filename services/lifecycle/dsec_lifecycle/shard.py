@@ -16,6 +16,7 @@ from nats.js.errors import NotFoundError
 
 from dsec_common.bus import Away
 from dsec_common.changes import Changes
+from dsec_common.consumer import sequence_of
 from dsec_schemas import events, streams, subjects
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.state import State
@@ -92,7 +93,7 @@ class Shard:
         self.moved.announce()
 
     async def _receive(self, message: Msg) -> None:
-        sequence = message.metadata.sequence.stream
+        sequence = sequence_of(message)
         if sequence <= self.received or self.closed:
             return
         self.received = sequence
