@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 from nats.js import api
 
 from dsec_common.bus import Away
-from dsec_common.declaring import declare
+from dsec_common.declaring import declare, until_the_bus_answers
 from dsec_common.event_log import store
 from dsec_common.service import background
 from dsec_common.settings import Settings
@@ -42,7 +42,7 @@ class Projects:
         self._announcements = await self._bus.subscribe(_CHANGED, cb=self._announced)
         self._seen = 0
         await declare(self._bus, settings, api.StreamConfig(name=STREAM, subjects=[subjects.PROJECT_EVENTS]))
-        await self.catch_up()
+        await until_the_bus_answers(self._read)()
         background(self._poll(), vital=True)
 
     async def current(self) -> projects.Table:
