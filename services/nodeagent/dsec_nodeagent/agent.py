@@ -260,7 +260,7 @@ class Agent:
             return await self._emptiest(count)
         for keeper in (self._holders.get(origin.sandbox), self._checkpoints.get(origin.checkpoint)):
             if keeper and keeper in self._keepers:
-                if len(keeper.sandboxes) + count <= 2 * self._capacity.per_keeper:
+                if len(keeper.sandboxes) + count <= self._capacity.per_keeper * 3 // 2:
                     return keeper
                 if origin.grader:
                     raise QuotaExceeded("the keeper that holds the sandbox is full, and a grader starts beside it")

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 
+from dsec_nodeagent.container import disks
 from dsec_nodeagent.container.runtime import Frozen
 from dsec_nodeagent.keeper.backend import Host
 from dsec_nodeagent.keeper.containers import ContainerRunner
@@ -18,6 +19,7 @@ from dsec_nodeagent.moving import parcels
 from dsec_nodeagent.moving.contents import Contents, Layers
 from dsec_nodeagent.moving.messages import Parcel
 from dsec_nodeagent.vm.drives import scratch
+from dsec_schemas.errors import SandboxLost
 from dsec_schemas.events import Assigned
 from dsec_schemas.sandboxes import LONG_POLL
 
@@ -43,6 +45,9 @@ def lost_shells(runner: ContainerRunner) -> list[str]:
 async def standing_still(runner: ContainerRunner) -> AsyncIterator[Callable[[], Lineage]]:
     machine, lineage = runner.machine, runner.lineage
     async with machine.container.standing_still():
+        disk = machine.container.disk
+        if disks.complaints(disk) and await asyncio.to_thread(disks.lost_writes, disk):
+            raise SandboxLost("it has lost some of its files: the node's own disk was full, or failed")
         if os.listdir(upper := f"{machine.container.disk.path}/upper"):
             require_room(machine, lineage)
             lineage = replace(lineage, frozen=(*lineage.frozen, Frozen(upper, len(machine.root.layers))))

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import zstandard
 from nats.aio.client import Client
 
-from dsec_common import bus
+from dsec_common import bus, linux
 from dsec_common.changes import Changes
 from dsec_nodeagent.moving.messages import POLL, SILENCE, Parcel, Part, Piece, Pull, Settle, Settled
 from dsec_nodeagent.vm.drives import extents, owned, scratch
@@ -60,6 +60,11 @@ def _tar(directory: Path | str, *arguments: str, stdin: int | None = None, stdou
 def unpack_tree(archive: int, directory: str) -> None:
     """Into an empty directory. Blocks."""
     _tar(directory, "--extract", "--same-permissions", "--same-owner", "--warning=no-timestamp", stdin=archive)
+    fd = os.open(directory, os.O_RDONLY)
+    try:  # a write succeeds in memory, and may only later find the host's disk full
+        linux.check(linux.libc.syncfs(fd), "writing the sandbox's files")
+    finally:
+        os.close(fd)
 
 
 def _piece(fd: int, offset: int) -> tuple[Piece, bytes]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dsec_common.settings import Settings
 from dsec_nodeagent.vm import cache
 from dsec_nodeagent.vm.hardware import DiskFile, Files
-from dsec_schemas import disks
+from dsec_schemas import disks, stored
 from dsec_schemas.errors import InvalidRequest
 
 MAX_DEPTH = 32
@@ -95,6 +95,8 @@ def of_image(closing: contextlib.ExitStack, layers: Sequence[Path]) -> list[Disk
     """A user's disk and its snapshots. Empty if this is an ordinary image."""
     holders = [layer / disks.DIRECTORY for layer in layers if os.path.lexists(layer / disks.DIRECTORY)]
     if not holders or holders[0].parent != layers[0]:
+        for newer in layers[0].glob(".dsec-disk-v[2-9]"):
+            raise InvalidRequest(str(stored.other_format("the image's disk", int(newer.name[-1]))))
         return []
     if len(holders) < len(layers):
         raise InvalidRequest("a VM that boots its own disk takes no layers; upload the files instead")
