@@ -156,8 +156,7 @@ class Sandbox:
                 return ops.Pause(freed=await self.pausing.pause())
             case "resume":
                 self.accept(ops.Request, payload)
-                if not self.pausing.benched:
-                    await self.pausing.resume()
+                await self.pausing.lift()
             case "processes":
                 held = self.ledger.held.values()
                 lasting = (op for op in held if op.end is None and not op.ran and (op.pid or op.action.kind == "watch"))
@@ -203,8 +202,8 @@ class Sandbox:
     async def _known(self, op_id: str, *, wake: bool = True) -> Operation:
         if not (op := self.ledger.find(op_id)):
             raise NotFound(f"the sandbox has no process {op_id}")
-        if wake and op.end is None and not self.pausing.benched and not isinstance(op.action, _ASLEEP):
-            await self.pausing.resume()
+        if wake and op.end is None and not isinstance(op.action, _ASLEEP):
+            await self.pausing.lift()
         return op
 
     def _hand_over(self, claimant: str) -> Claim:

@@ -234,7 +234,12 @@ class Keeper:
             return await entry.sandbox.peek()
         if verb != "stop":
             self._check_layers(entry)
-            reply = await entry.sandbox.handle(verb, message.data)
+            try:
+                reply = await entry.sandbox.handle(verb, message.data)
+            except InfrastructureError as error:
+                if not isinstance(error, Moving) and self._check_layers(entry):
+                    raise SandboxLost(f"sandbox {entry.id} was lost: {error}") from None
+                raise
             if verb in ("pause", "lifetime"):
                 self._check_idle(entry)
             return reply
@@ -242,9 +247,11 @@ class Keeper:
         await self._end(entry, "stopped")
         return wire.Empty()
 
-    def _check_layers(self, entry: Entry) -> None:
-        if layer_health.broken(self._settings.node_dir, entry.order.root.layers, entry.since):
+    def _check_layers(self, entry: Entry) -> bool:
+        """True if it is lost with them."""
+        if broken := layer_health.broken(self._settings.node_dir, entry.order.root.layers, entry.since):
             self._lose(entry.id, "the process that served its layers died")
+        return broken
 
     def _check_idle(self, entry: Entry) -> None:
         """A sandbox with a key is a rollout worth keeping, so idling only pauses it."""
@@ -309,6 +316,10 @@ class Keeper:
     async def tidy(self) -> None:
         while True:
             await asyncio.sleep(TIDY_INTERVAL)
+            entries = self._entries.values()
+            if entries and self._check_layers(min(entries, key=lambda entry: entry.since)):
+                for entry in entries:
+                    self._check_layers(entry)
             if time.monotonic() - self._last_start > TIDY_INTERVAL and not self._starting:
                 await self.runtime.tidy()
 
