@@ -1,5 +1,6 @@
 """100,000 cycles of create, run and stop on one cluster: whether any fails, and whether anything piles up."""
 
+import sys
 import time
 from collections.abc import Iterator
 
@@ -22,6 +23,7 @@ def dsec(bench: Bench) -> Iterator[Figure]:
             cycles(part, AT_ONCE)
             time.sleep(REST)
             readings.append(footprint.holdings())
+            print(f"{part * len(readings):,} cycles: {readings[-1]}", file=sys.stderr)
     for what in readings[0]:
         series = [reading[what] for reading in readings]
         basis = f"after each {part:,}: {', '.join(map(number, series))}"
