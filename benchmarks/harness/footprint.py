@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.systems.sdk import Dsec
 from dsec_cluster import cgroups
 from dsec_cluster.state import State
 from dsec_nodeagent.container.cgroups import read
+
+_PARTS = {"nats-server": "NATS", "dsec_lifecycle": "lifecycle"}
+"""These two keep history."""
 
 
 def _number(path: str, name: str) -> int:
@@ -27,16 +31,16 @@ class Footprint:
 
     def holdings(self) -> dict[str, float]:
         """Of the bus and the services. Memory is in MiB, with each shared page counted once, and no page cache."""
-        memory, descriptors, tables = 0, 0, {}
+        memory, descriptors, tables = Counter[str](), 0, {}
         processes = cgroups.members(self._top / cgroups.SERVICES)
         for pid in processes:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                memory += _number(f"/proc/{pid}/smaps_rollup", "Pss_Anon:")
+                part = _PARTS.get(read(f"/proc/{pid}/comm").strip(), "the other services")
+                memory[f"memory in {part}"] += _number(f"/proc/{pid}/smaps_rollup", "Pss_Anon:")
                 descriptors += len(os.listdir(f"/proc/{pid}/fd"))
                 tables[os.readlink(f"/proc/{pid}/ns/mnt")] = read(f"/proc/{pid}/mountinfo").count("\n")
         groups = sum(_number(f"{self._top}/cgroup.stat", f"nr_{kind}descendants") for kind in ("", "dying_"))
-        return {
-            "memory": memory / 1024,
+        return {name: size / 1024 for name, size in memory.items()} | {
             "descriptors": descriptors,
             "mounts": sum(tables.values()),
             "processes": len(processes),

@@ -27,5 +27,5 @@ def dsec(bench: Bench) -> Iterator[Figure]:
     for what in readings[0]:
         series = [reading[what] for reading in readings]
         basis = f"after each {part:,}: {', '.join(map(number, series))}"
-        unit = "MiB" if what == "memory" else what
+        unit = "MiB" if what.startswith("memory") else what
         yield Figure(f"The platform's {what} after {part * len(series):,} cycles", system.name, series[-1], unit, basis)
