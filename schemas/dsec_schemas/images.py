@@ -80,6 +80,8 @@ class Resolved(Message):
     root: Root | None = None
     """None while a first use builds or imports the image: ask again."""
     waiting_for: str | None = None
+    lasting: bool = False
+    """It holds until the catalog changes."""
 
 
 class Mount(Message):

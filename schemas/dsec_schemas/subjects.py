@@ -120,6 +120,9 @@ def cache_reads(node: str) -> str:
     return f"dsec.{SYSTEM}.cache.{node}"
 
 
+CATALOG_CHANGED = f"dsec.{SYSTEM}.imagefs.changed"
+"""An event of the catalog of images has been stored."""
+
 ROLL_CALL = f"dsec.{SYSTEM}.rollcall"
 """Asks every node for a heartbeat now."""
 

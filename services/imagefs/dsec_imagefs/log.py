@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STREAM = "dsec-images"
-_CHANGED = f"dsec.{subjects.SYSTEM}.imagefs.changed"
 _BUS_ERRORS = (nats.errors.Error, asyncio.TimeoutError)
 _BATCH = 256
 
@@ -50,7 +49,7 @@ class Log:
         config = api.StreamConfig(name=STREAM, description=new_id(), subjects=["dsec.*.catalog.*"])
         info = await declare(self._bus, settings, config)
         self.folder = str(info.config.description)
-        self._announcements = await self._bus.subscribe(_CHANGED, cb=self._announced)
+        self._announcements = await self._bus.subscribe(subjects.CATALOG_CHANGED, cb=self._announced)
         await self.current()
 
     async def current(self) -> Catalog:
@@ -66,7 +65,7 @@ class Log:
         """Store and apply an event. Raises the fold's error if the fold rejects it."""
         subject, payload = f"dsec.{project}.catalog.{event.kind}", wire.encode(event)
         stored = await _patiently("write to", lambda: self._js.publish(subject, payload))
-        await self._bus.publish(_CHANGED)
+        await self._bus.publish(subjects.CATALOG_CHANGED)
         async with self._reading:
             if stored.seq == self.catalog.sequence + 1:
                 self.catalog.apply(stored.seq, project, event)

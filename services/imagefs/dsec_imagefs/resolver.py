@@ -64,8 +64,9 @@ class Resolver:
                 self._repairs.pop(stack, None)
             layers = [layer for layer in layers if layer not in repair.result()] + repair.result()
         digests = {reference: image.digest for reference, image in zip(references, images, strict=True)}
-        answer = Resolved(root=Root(layers=layers, config=images[0].config, digests=digests))
-        if all(image.tags for image in images):
+        root = Root(layers=layers, config=images[0].config, digests=digests)
+        answer = Resolved(root=root, lasting=all(image.tags for image in images))
+        if answer.lasting:
             answers[project, payload] = answer
         return answer
 

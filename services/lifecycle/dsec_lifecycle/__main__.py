@@ -21,6 +21,7 @@ from dsec_lifecycle.parents import Parents
 from dsec_lifecycle.peers import Peers
 from dsec_lifecycle.queries import Queries
 from dsec_lifecycle.retention import Retention
+from dsec_lifecycle.roots import Roots
 from dsec_lifecycle.routing import Router
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_lifecycle.tenancy import Tenancy
@@ -60,7 +61,8 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     journal = Journal(nats)
     peers = Peers(journal, settings.replicated)
     holdings, parents = Holdings(journal, peers, followed.table), Parents(journal, peers)
-    scheduler = Scheduler(nats, journal, followed.table, holdings, parents)
+    await (roots := Roots(nats)).open()
+    scheduler = Scheduler(nats, journal, followed.table, holdings, parents, roots)
     admission = Admission(journal, scheduler, Tenancy(followed, journal, scheduler), holdings, parents)
     upkeep = Upkeep(nats, journal, scheduler, settings.node_timeout, settings.ended_keys)
     overviews = Overviews(journal.state, scheduler.reason, upkeep.beats)

@@ -23,9 +23,10 @@ from dsec_common.service import background
 from dsec_lifecycle.holdings import UNKNOWN, Holdings
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.parents import Parent, Parents
+from dsec_lifecycle.roots import Roots
 from dsec_schemas import events, subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError, InvalidRequest, NotFound, QuotaExceeded
-from dsec_schemas.images import Resolve, Resolved, Root, pinned
+from dsec_schemas.images import Resolve, Root, pinned
 from dsec_schemas.nodes import Ask, Place, Placed, Placements
 from dsec_schemas.projects import Table
 from dsec_schemas.quotas import Budget
@@ -99,13 +100,14 @@ def _on_top(below: Root, whole: Root, added: list[str]) -> Root:
 
 
 class Scheduler:
-    def __init__(self, nats: Client, journal: Journal, table: Table, holdings: Holdings, parents: Parents) -> None:
-        self._holdings, self._parents = holdings, parents
+    def __init__(
+        self, nats: Client, journal: Journal, table: Table, holdings: Holdings, parents: Parents, roots: Roots
+    ) -> None:
+        self._holdings, self._parents, self._roots = holdings, parents, roots
         self._nats, self._journal, self._table = nats, journal, table
         self.waiting: dict[str, Waiting] = {}
         self._lines: dict[Hashable, Line] = {}
         self._imports: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
-        self._unsent: dict[Hashable, asyncio.Task[Resolved]] = {}
         self.wake = asyncio.Event()
         self._held_back = False
         """Whether a line waits for some sandbox to give up its part of a quota."""
@@ -170,23 +172,12 @@ class Scheduler:
             contextlib.nullcontext() if waiting.reason == "its image" else self._imports.setdefault(key, asyncio.Lock())
         ):
             try:
-                reply = await self._ask_imagefs(project, request)
+                reply = await self._roots.resolve(project, request)
                 waiting.root = _on_top(below, reply.root, spec.layers) if below and reply.root else reply.root
                 waiting.reason = reply.waiting_for or "its image to be built"
             except bus.Unanswered:
                 waiting.reason = "imagefs to answer"
                 await asyncio.sleep(RETRY_PAUSE)
-
-    def _ask_imagefs(self, project: str, request: Resolve) -> asyncio.Task[Resolved]:
-        """Like requests share a question that has yet to be sent. So no answer is older than its request."""
-
-        async def ask() -> Resolved:
-            del self._unsent[key]
-            return await bus.ask(self._nats, subjects.images(project, "resolve"), request, Resolved, 5)
-
-        if (key := (project, request.image, *request.layers)) not in self._unsent:
-            self._unsent[key] = asyncio.create_task(ask())
-        return self._unsent[key]
 
     def _line(self, batch: Batch) -> Line:
         key = _line_key(batch)
