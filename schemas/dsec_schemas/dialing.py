@@ -1,5 +1,6 @@
 """How the SDK and the services reach the bus: its servers, whom to trust, and the login."""
 
+import asyncio
 import functools
 import logging
 import ssl
@@ -7,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from nats.aio.client import Client
+from nats.aio.transport import TcpTransport
 
 from dsec_schemas.errors import InvalidRequest
+
+FAREWELL = 1.0
 
 
 def servers(url: str) -> list[str]:
@@ -46,16 +50,17 @@ def login(jwt: str) -> dict[str, Any]:
 
 
 def fail_over_quickly(client: Client) -> None:
-    """Once connected. On losing a server, drop the connection without a farewell, and try the others first.
-
-    nats-py would wait 30 s for a host that has gone to agree to the end of TLS. It has no option for that.
-    """
-    reconnect = client._attempt_reconnect
-
-    async def drop_and_reconnect() -> None:
-        if writer := getattr(client._transport, "_io_writer", None):
-            writer.transport.abort()
-        await reconnect()
-
-    vars(client)["_attempt_reconnect"] = drop_and_reconnect
+    """Once connected: on losing this server, try the others first."""
     client.options["dont_randomize"] = True  # the list was shuffled once, and the present server is its last
+
+
+async def _wait_closed(transport: TcpTransport) -> None:
+    """Before it tries another server, nats-py would wait 30 s or more for a silent one to agree to the end of TLS."""
+    if writer := transport._io_writer:
+        closing = asyncio.ensure_future(writer.wait_closed())
+        closing.add_done_callback(lambda _: closing.cancelled() or closing.exception())
+        if (await asyncio.wait([closing], timeout=FAREWELL))[1]:
+            writer.transport.abort()
+
+
+setattr(TcpTransport, "wait_closed", _wait_closed)  # noqa: B010

@@ -50,8 +50,7 @@ def configure(state: State, identity: Identity | None, authorization: dict[str, 
         if server.route_port:
             settings["cluster"] = _cluster(state, server)
         if server.route_port or not Address(server.host).is_loopback:
-            # A lost host closes no connection, and gets its share of every queue's requests until it is dropped.
-            settings |= {"ping_interval": "2s", "ping_max": 2}
+            settings |= {"ping_interval": "2s", "ping_max": 2}  # a lost host closes no connection; see `sockets`
         if identity:
             settings["tls"] = tls = {"cert_file": identity.certificate, "key_file": identity.key, "timeout": 10}
             if state.options.peers:  # routes within a host stay on loopback

@@ -15,10 +15,11 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from dsec_cluster import ClusterError, cgroups, forking, programs, swap
+from dsec_cluster import ClusterError, cgroups, forking, programs, sockets, swap
+from dsec_cluster.addresses import Address
 from dsec_cluster.state import Server, Service, State, become_supervisor, open_private, write_private
 from dsec_cluster.teardown import reap, teardown
 from dsec_common import linux
@@ -67,6 +68,7 @@ class Child:
     log_start: int = 0
     disk_full: bool = False
     """Of a server of the bus."""
+    known_sockets: set[str] = field(default_factory=set)
 
 
 class Supervisor:
@@ -147,6 +149,8 @@ class Supervisor:
         for child, server in zip(self.servers, self.state.servers, strict=True):
             if child.process and not child.service.ready:
                 child.service.ready = _answers(server)
+            elif child.process and not Address(server.host).is_loopback:
+                child.known_sockets = sockets.limit_silence(child.process.pid, child.known_sockets)
         try:
             if repr(self.state.services) != before:
                 self.state.save()
