@@ -37,9 +37,9 @@ def running(marker):
     return False
 
 
-def kill(cluster, word, number=signal.SIGKILL):
+def kill(cluster, word, number=signal.SIGKILL, only=lambda pid: True):
     """Signal the cluster's processes that `processes` finds. Each is pinned, then found again."""
-    pinned = {pid: os.pidfd_open(pid) for pid in processes(cluster, word)}
+    pinned = {pid: os.pidfd_open(pid) for pid in processes(cluster, word) if only(pid)}
     assert pinned
     still = processes(cluster, word)
     for pid, pidfd in pinned.items():

@@ -134,7 +134,8 @@ class Checker:
         if call.verb == "stop":
             return False
         if call.error == "SandboxLost":
-            return any(one.ending == "lost" for one in concerned)
+            # Its caller's stop may reach the log before the news of its loss.
+            return any(one.ending == "lost" or self._harmed(one) for one in concerned)
         if call.error == "InfrastructureError":
             return any(
                 fault.kind == "kill"

@@ -57,11 +57,15 @@ class Caller:
         self._rng = random.Random(f"{job} {name}")
         self._words = (f"{name}.{number}" for number in itertools.count())
 
-    @contextlib.contextmanager
-    def _noting(self, verb, subject, word=""):
+    @contextlib.asynccontextmanager
+    async def _noting(self, verb, subject, word=""):
         self._run.calls.append(call := Call(verb, subject, word, time.time()))
         try:
-            yield call
+            async with asyncio.timeout(PATIENCE):
+                yield call
+        except TimeoutError:
+            call.error, call.message = "a hang", f"no answer in {PATIENCE} s"
+            raise dsec.Error(call.message) from None
         except dsec.Error as error:
             call.error, call.message = type(error).__name__, str(error)
             raise
@@ -69,8 +73,8 @@ class Caller:
             call.ended = time.time()
 
     async def _create(self, label, count, key=None):
-        options = {"job": self._job, "labels": {"request": label}, "timeout": PATIENCE}
-        with self._noting("create", label) as call:
+        options = {"job": self._job, "labels": {"request": label}}
+        async with self._noting("create", label) as call:
             if key:
                 made = [await self._client.create("busybox", key=key, **options)]
             else:
@@ -81,7 +85,7 @@ class Caller:
     async def _command(self, sandbox, shell=None):
         """In a shell the list is a variable, which shows that processes are kept too."""
         word, nap = next(self._words), self._rng.choice([0.05, 0.3, 0.6, 1.2])
-        with self._noting("run", sandbox.id, word) as call:
+        async with self._noting("run", sandbox.id, word) as call:
             if shell:
                 result = await shell.run(f'list="$list {word}"; sleep {nap}; echo $list')
             else:
@@ -90,8 +94,9 @@ class Caller:
             call.answer = result.stdout.split() + ([] if result.ok else [repr(result)])
 
     async def _stop(self, sandbox):
-        with contextlib.suppress(dsec.Error), self._noting("stop", sandbox.id):
-            await sandbox.stop()
+        with contextlib.suppress(dsec.Error):
+            async with self._noting("stop", sandbox.id):
+                await sandbox.stop()
 
     async def _use(self, sandbox, turns, *, forks=False, shells=True):
         with contextlib.suppress(dsec.Error):
@@ -99,7 +104,7 @@ class Caller:
             for _ in turns:
                 await self._command(sandbox, shell)
             if forks:
-                with self._noting("fork", sandbox.id) as call:
+                async with self._noting("fork", sandbox.id) as call:
                     (child,) = await sandbox.fork()
                     call.answer = [child.id]
                 await self._use(child, range(1), shells=False)
@@ -161,7 +166,7 @@ async def play(hosts, run, job, lanes):
         stack.callback(asyncio.create_task(_watch(hosts, run)).cancel)
         clients = [await stack.enter_async_context(hosts.client()) for _ in range(RESIDENTS + VISITORS)]
         callers = [Caller(client, run, job, f"w{number}", over) for number, client in enumerate(clients)]
-        async with asyncio.timeout(2 * PATIENCE), asyncio.TaskGroup() as group:
+        async with asyncio.TaskGroup() as group:
             for number, caller in enumerate(callers):
                 group.create_task(caller.reside() if number < RESIDENTS else caller.visit(forks=number == RESIDENTS))
             await asyncio.gather(*(asyncio.to_thread(schedule.inflict, hosts, lane) for lane in lanes))
