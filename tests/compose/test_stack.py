@@ -1,8 +1,8 @@
 """compose/, on a real Docker engine."""
 
 import json
-import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -30,13 +30,10 @@ def daemon(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_BUILDKIT", "0")
     if not engine.has_compose():
         pytest.skip("Docker Compose 2 is not installed")
-    try:
-        with private_docker(tmp_path / "docker") as url:
-            monkeypatch.setenv("DOCKER_HOST", url)
-            engine.build(pid := engine.daemon_pid(url), "dsec:local", tmp_path / "base")
-            yield pid
-    finally:
-        shutil.rmtree(tmp_path / "docker")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as data, private_docker(Path(data)) as url:  # /tmp is often RAM
+        monkeypatch.setenv("DOCKER_HOST", url)
+        engine.build(pid := engine.daemon_pid(url), "dsec:local", tmp_path / "base")
+        yield pid
 
 
 @pytest.fixture

@@ -206,6 +206,8 @@ def status(ready: bool, as_json: bool) -> None:
         )
     elif report["abandoned"]:
         click.echo(f"The cluster in {report['home']} has lost its supervisor. Run `dsec down` or `dsec up`.")
+    elif os.environ.get("DSEC_URL"):
+        click.echo(f"No cluster is running in {report['home']}. `dsec top` shows the one at DSEC_URL.")
     else:
         click.echo(f"No cluster is running in {report['home']}. `dsec up` starts one.")
     starting = not report["services"] or not all(item["ready"] for item in report["services"])
