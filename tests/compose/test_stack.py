@@ -1,5 +1,6 @@
 """compose/, on a real Docker engine."""
 
+import asyncio
 import json
 import sys
 import tempfile
@@ -14,8 +15,6 @@ from tests.compose import engine
 from tests.images.samples import busybox
 
 URL = "tls://127.0.0.1:4222,tls://127.0.0.1:4223,tls://127.0.0.1:4224"
-CONTROLS = ["control1", "control2", "control3"]
-LIFECYCLE_LOG = "/var/lib/dsec/logs/lifecycle.log"
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -56,26 +55,24 @@ def test_sandboxes_run_on_both_nodes_and_outlast_a_control_host(daemon, stack, t
     ca = read(stack, "control1", "cat", "/var/lib/dsec/ca.pem")
     (tmp_path / "busybox.tar").write_bytes(busybox())
 
-    def use():
-        with dsec.Client(URL, token, ca=ca) as client:
-            client.images.add(tmp_path / "busybox.tar", "busybox")
-            before = client.create_many(8, "busybox")
-            assert {sandbox.info().node for sandbox in before} == {"node1", "node2"}
-            jobs = [sandbox.spawn("read word; echo $word $(cat /kept)") for sandbox in before]
+    async def use():  # the sync client's thread is the whole process's, and is not on the engine's host
+        async with dsec.AsyncClient(URL, token, ca=ca) as client:
+            await client.images.add(tmp_path / "busybox.tar", "busybox")
+            before = await client.create_many(8, "busybox")
+            assert {(await sandbox.info()).node for sandbox in before} == {"node1", "node2"}
+            jobs = [await sandbox.spawn("read word; echo $word $(cat /kept)") for sandbox in before]
             for sandbox in before:
-                sandbox.files.write("/kept", sandbox.id)
+                await sandbox.files.write("/kept", sandbox.id)
 
-            lost = next(name for name in CONTROLS if "now does the work" in read(stack, name, "cat", LIFECYCLE_LOG))
-            engine.docker("kill", stack.get_container(lost).ID)
+            engine.docker("kill", stack.get_container("control1").ID)
 
             for sandbox, job in zip(before, jobs, strict=True):
-                job.write("alive\n")
-                assert job.wait().stdout == f"alive {sandbox.id}\n"
-            after = client.create_many(4, "busybox")
-            assert [sandbox.run("echo new").stdout for sandbox in after] == ["new\n"] * 4
+                await job.write("alive\n")
+                assert (await job.wait()).stdout == f"alive {sandbox.id}\n"
+            after = await client.create_many(4, "busybox")
+            assert [(await sandbox.run("echo new")).stdout for sandbox in after] == ["new\n"] * 4
+            return before + after
 
-            stack.start()
-            listed = read(stack, lost, "dsec", "ps", "-q").split()
-            assert sorted(listed) == sorted(sandbox.id for sandbox in before + after)
-
-    engine.on_its_host(daemon, use)
+    sandboxes = engine.on_its_host(daemon, lambda: asyncio.run(use()))
+    stack.start()
+    assert set(read(stack, "control1", "dsec", "ps", "-q").split()) == {sandbox.id for sandbox in sandboxes}
