@@ -22,7 +22,10 @@ def test_run_shell_and_files_work_with_only_busybox(client, add):
 def test_env_user_and_workdir(client, add):
     image = add(Env=["K=v", "EQUALS=a=b"], User="1234", WorkingDir="/w")
     assert output(client, image, "echo $K $(id -u) $PWD") == "v 1234 /w\n"
-    assert output(client, image, "echo $EQUALS") == "a=b\n"
+    with client.create(image) as sandbox:
+        assert sandbox.run("echo $EQUALS").stdout == "a=b\n"
+    (order,) = client.events(sandbox=sandbox.id, types=["assigned"])
+    assert order["root"]["config"]["env"]["K"] == "..."
 
 
 def test_the_entrypoint_is_not_in_a_commands_way(client, add):

@@ -43,7 +43,8 @@ def test_metrics_follow_what_happens(cluster, client):
         eventually(lambda: scrape(cluster, "nodeagent")["dsec_node_sandboxes",] >= 1)
     client.info(sandbox.id)
     stopped = ("dsec_sandboxes_ended_total", "stopped")
-    assert scrape(cluster, "lifecycle")[stopped] > before.get(stopped, 0)
+    assert scrape(cluster, "lifecycle")[stopped] > before[stopped]
+    assert ("dsec_sandboxes_ended_total", "lost") in before
     assert {value for key, value in scrape(cluster, "nodeagent").items() if key[0] == "dsec_keeper_up"} == {1}
     assert scrape(cluster, "placement")["dsec_nodes", "healthy"] >= 1
     requests.get(f"{cluster.service('gateway')['metrics']}/no/such/page", timeout=30)

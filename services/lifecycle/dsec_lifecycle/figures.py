@@ -1,10 +1,12 @@
 """Lifecycle's metrics, of the shards that this replica owns. What it replays is not counted again."""
 
 from collections import Counter
+from typing import get_args
 
 from dsec_common import metrics
 from dsec_lifecycle.journal import Journal
 from dsec_schemas import events
+from dsec_schemas.sandboxes import Ending
 
 LIVE = ("queued", "starting", "running", "paused", "stopping")
 
@@ -14,6 +16,8 @@ def count(journal: Journal) -> None:
     logged = metrics.Counter("events", "Events written to the log.", "type")
     ended = metrics.Counter("sandboxes_ended", "Ends of sandboxes that were reported.", "ending")
     starts = metrics.Histogram("sandbox_start_seconds", "From a sandbox's admission to its start.")
+    for ending in get_args(Ending):  # Prometheus sees no rise in a series that begins with its first loss
+        ended.add(0, ending)
 
     def observe(event: events.AnyEvent) -> None:
         logged.add(1, event.type)

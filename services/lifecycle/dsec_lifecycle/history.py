@@ -28,6 +28,8 @@ def _shown(payload: bytes, sequence: int) -> dict[str, Any]:
     event: dict[str, Any] = {"sequence": sequence, **orjson.loads(payload)}
     if "spec" in event:  # a variable may hold a secret
         event["spec"] |= {name: dict.fromkeys(event["spec"][name], "...") for name in ("env", "secrets")}
+    if root := event.get("root"):
+        root["config"]["env"] = dict.fromkeys(root["config"]["env"], "...")
     return event
 
 
