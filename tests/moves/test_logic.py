@@ -26,6 +26,13 @@ def test_a_small_fork_stays_and_a_large_one_spreads():
     assert counts(place(fleet_of(beat("a", room=2), beat("b")), 5, node="a")) == {"a": 2, "b": 3}
 
 
+def test_a_fork_that_another_node_has_refused_goes_to_its_parents():
+    def placed(**options):
+        return counts(place(fleet_of(beat("a", sandboxes=500), beat("b"), beat("c", sandboxes=9)), node="a", **options))
+
+    assert (placed(), placed(avoid=["b"]), placed(avoid=["a"])) == ({"b": 1}, {"a": 1}, {"b": 1})
+
+
 def test_a_grader_goes_only_beside_its_sandbox_even_on_a_drained_overflow_node():
     fleet = fleet_of(beat("a"), beat("b", room=0, grader_room=1, drained=True, **CLOUD))
     assert counts(place(fleet, 2, node="b", grader=True)) == {"b": 1}

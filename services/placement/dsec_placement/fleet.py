@@ -216,7 +216,8 @@ class Fleet:
                 break
             sample = self._chance.sample(nodes, SAMPLE) if len(nodes) > SAMPLE else nodes
             best = min(sample, key=lambda node: node.load(ask.layers))
-            if home and home.room(ask) > 0 and home.keeps_fork(best):
+            # What one other node has refused, the next may too: a copy can fail where a fork at home cannot.
+            if home and home.room(ask) > 0 and (ask.avoid or home.keeps_fork(best)):
                 best = home
             best.in_flight += 1
             counts[best.beat.node] += 1

@@ -46,6 +46,8 @@ class Departures:
         self._trying: set[Sandbox] = set()
         self._failures: WeakKeyDictionary[Sandbox, tuple[float, str]] = WeakKeyDictionary()
         """When to try again, and why the last try failed."""
+        self._tried: WeakKeyDictionary[Sandbox, set[str]] = WeakKeyDictionary()
+        """The nodes that each has been offered to. One that cannot take it may well stay the emptiest."""
         self._exports: dict[tuple[str, str], asyncio.Task[Parcel]] = {}
 
     def drain(self, request: Drain, sandboxes: list[Sandbox]) -> Staying:
@@ -88,14 +90,15 @@ class Departures:
         began = time.monotonic()
         try:
             with sandbox.in_transit():
-                await self._move(sandbox, await self._place(sandbox.id, sandbox.order))
+                await self._move(sandbox, await self._place(sandbox))
         except (Error, OSError) as error:
             now, factor = time.monotonic(), RETRY_FACTOR * (sandbox in self._failures)
             self._failures[sandbox] = now + RETRY + factor * (now - began), str(error)[:300]
             await asyncio.sleep(0.1)  # thousands may be waiting for the same answer
 
-    async def _place(self, sandbox_id: str, order: events.Assigned) -> events.Assigned:
+    async def _place(self, sandbox: Sandbox) -> events.Assigned:
         """The order for its next node."""
+        order, tried = sandbox.order, self._tried.setdefault(sandbox, set())
         spec = order.spec
         ask = Ask(
             count=1,
@@ -103,15 +106,18 @@ class Departures:
             limits=spec.limits(),
             node_labels=spec.node_labels,
             layers=brief(order.root.layers),
-            avoid=[order.node, *spec.avoid_nodes],
+            avoid=[order.node, *(tried or spec.avoid_nodes)],
         )
         placed = await bus.ask(self._host.nats, subjects.RELOCATE, Relocate(project=order.project, ask=ask), Placed, 2)
         if not placed.shares or (share := placed.shares[0]).node == order.node:
             raise InfrastructureError(
                 f"no other node can take it: {placed.never or placed.waiting_for or 'none has room'}"
             )
+        if share.node in tried:  # no other has room, so they all get another turn
+            tried.clear()
+        tried.add(share.node)
         changes = {"node": share.node, "ticket": share.ticket, "why": share.why, "attempt": order.attempt + 1}
-        return order.model_copy(update=changes | {"ids": [sandbox_id]})
+        return order.model_copy(update=changes | {"ids": [sandbox.id]})
 
     async def _move(self, sandbox: Sandbox, order: events.Assigned) -> None:
         kind, runner, parcel = kinds.of(order), sandbox.runner, None
