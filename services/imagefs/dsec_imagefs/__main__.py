@@ -47,7 +47,8 @@ async def imagefs(_: Settings) -> AsyncIterator[None]:
 
     cache = Cache(settings.cache_dir, settings.cache_size)
     service.background(asyncio.to_thread(cache.scan))
-    remote = Remote(store, log, settings.store_timeout)
+    overflow = OVERFLOW in settings.node_labels
+    remote = Remote(store, log, settings.store_timeout, copy=overflow)
     fetcher = Fetcher(log, remote, cache)
     mounts = Mounts(settings, fetcher, ReadAhead(log, fetcher))
     await mounts.start()
@@ -59,7 +60,6 @@ async def imagefs(_: Settings) -> AsyncIterator[None]:
     first_use = FirstUse(settings.node, log, library)
     resolver = Resolver(log, fetcher, library, first_use)
     chores = Chores(bus, log, remote, fetcher, resolver)
-    overflow = OVERFLOW in settings.node_labels
     await Api(settings.node, log, fetcher, library, resolver, mounts, chores, first_use, overflow).listen(bus)
     service.background(janitor.tidy(bus, log, mounts), vital=True)
     if not overflow:

@@ -39,8 +39,9 @@ def _still_corrupt(state: RetryCallState) -> bool:
 
 
 class Remote:
-    def __init__(self, store: Store, log: Log, timeout: float) -> None:
-        self._store, self._log, self._timeout = store, log, timeout
+    def __init__(self, store: Store, log: Log, timeout: float, *, copy: bool = False) -> None:
+        """What is missing or corrupt in a `copy` of the cluster's store says nothing of the original."""
+        self._store, self._log, self._timeout, self._copy = store, log, timeout, copy
         self._threads = ThreadPoolExecutor(64, "store")
         self._gave_up = float("-inf")
         self._present: set[str] = set()
@@ -61,8 +62,6 @@ class Remote:
             raise
 
     async def has(self, key: str) -> bool:
-        """A store may be a partial copy of the cluster's, so what it lacks is not reported as damage."""
-
         def probe() -> bool:
             try:
                 return bool(self._store.read([Span(self._key(key), 0, 1)]))
@@ -89,6 +88,9 @@ class Remote:
         return f"{self._log.folder}/{key}"
 
     async def _report(self, keys: set[str]) -> None:
+        if self._copy:
+            self._present -= keys
+            return
         for key in keys - self._log.catalog.damaged:
             await self._log.append(SYSTEM, events.Damaged(key=key))
 
