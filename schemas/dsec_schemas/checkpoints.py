@@ -101,7 +101,7 @@ def _records(batch: Batch) -> Iterator[tuple[events.Record, int]]:
                 requests=list(batch.requests),
                 groups=list(groups.values()),
             )
-            yield record, size + 200
+            yield record, size + 200 + sum(map(len, batch.requests))
             groups, size = {}, 0
 
 

@@ -23,6 +23,8 @@ from dsec_schemas.sandboxes import Ending, OverQuota, Phase, Spec, shard_of
 from dsec_schemas.wire import Problem
 
 _FREE = ("queued", "ended")
+MOST_JOINED = 4096
+"""A batch remembers its first request, and so many of the latest that joined it. Its record must fit a message."""
 
 
 @dataclass(slots=True, eq=False)
@@ -135,6 +137,12 @@ class State:
         if batch := self.batches.get(event.batch):
             batch.requests.append(event.request)
             self.requests[event.project, event.request] = batch
+            if len(batch.requests) > 1 + MOST_JOINED:
+                self._forget_request(batch, batch.requests.pop(1))
+
+    def _forget_request(self, batch: Batch, request: str) -> None:
+        if self.requests.get((batch.project, request)) is batch:
+            del self.requests[batch.project, request]
 
     def _add(self, batch: Batch) -> None:
         self.batches[batch.id] = batch
@@ -238,8 +246,7 @@ class State:
         for sandbox in batch.sandboxes:
             del self.sandboxes[sandbox.id]
         for request in batch.requests:
-            if self.requests.get((batch.project, request)) is batch:
-                del self.requests[batch.project, request]
+            self._forget_request(batch, request)
         if batch.spec.key and self.keys.get(key := (batch.project, batch.spec.job, batch.spec.key)) is batch:
             del self.keys[key]
 

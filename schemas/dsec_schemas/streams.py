@@ -14,12 +14,11 @@ CHECKPOINT_INDEX = "DSEC_CHECKPOINT_INDEX"
 
 def configs(trajectory_bytes: int) -> list[StreamConfig]:
     return [
-        # Not a work queue: killed while one is empty, NATS 2.9 restarts its numbering, and consumers skip messages.
+        # No work queue, no age limit: killed while it is empty, NATS 2.9 restarts its numbering, and consumers skip.
         # No acknowledgements: the server would send one to any subject that the caller names, with its own rights.
         StreamConfig(
             name=REQUESTS,
             subjects=[subjects.create("*"), subjects.create("*", ">")],
-            max_age=86400,
             no_ack=True,
             republish=RePublish(src=subjects.create("*", ">"), dest=subjects.inbox("$1", ">"), headers_only=True),
         ),

@@ -32,7 +32,9 @@ def config() -> ConsumerConfig:
 
 async def share(bus: Client, stream: str, name: str, receive: Callable[[Msg], Awaitable[None]]) -> None:
     """Take a part of a stream's messages, beside other processes. Each keeps asking, so a stalled one gets none."""
-    await until_the_bus_answers(bus.jetstream(timeout=3).add_consumer)(stream, config(), durable_name=name)
+    # Any purge makes NATS 2.9 forget what a consumer without a filter has yet to acknowledge.
+    filtered = config().evolve(durable_name=name, filter_subject="dsec.>")
+    await until_the_bus_answers(bus.jetstream(timeout=3).add_consumer)(stream, filtered)
     inbox, received = bus.new_inbox(), itertools.count(1)
 
     async def pull() -> None:

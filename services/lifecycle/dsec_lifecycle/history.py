@@ -9,14 +9,15 @@ from typing import Any
 
 import orjson
 from nats.aio.msg import Msg
-from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, RawStreamMsg
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, RawStreamMsg, StreamState
 
+from dsec_common.bus import Away
+from dsec_common.event_log import end_of_epoch, next_message
 from dsec_lifecycle.journal import Journal
-from dsec_lifecycle.shard import next_message
 from dsec_schemas import streams, subjects, wire
 from dsec_schemas.checkpoints import Checkpoint
 from dsec_schemas.errors import InfrastructureError, InvalidRequest, NotFound
-from dsec_schemas.events import Claimed, Cursor, EventPage, ReadEvents, Trimmed, concerns, parse
+from dsec_schemas.events import Cursor, EventPage, ReadEvents, Trimmed, concerns, parse
 from dsec_schemas.fields import new_id
 from dsec_schemas.sandboxes import LONG_POLL, PAGE, SHARDS, shard_named
 from dsec_schemas.trajectories import ReadSteps, StepPage
@@ -57,6 +58,12 @@ class History:
         kept = (await self._stream.stream_info(streams.EVENTS)).state
         if request.after < 0:
             return EventPage(items=[], next=kept.last_seq, more=False)
+        page = await self._page(project, request, kept)
+        if (await self._stream.stream_info(streams.EVENTS)).state.first_seq > max(kept.first_seq, request.after + 1):
+            raise Away("the log was trimmed while it was being read")
+        return page
+
+    async def _page(self, project: str, request: ReadEvents, kept: StreamState) -> EventPage:
         cursor = None
         if bases := await self._bases(kept.first_seq):
             start = Trimmed(project=project, at=max(one.at for one in bases), through=max(one.through for one in bases))
@@ -70,10 +77,7 @@ class History:
                     f"the events up to {start.through} have expired, and those after {request.after} were asked for"
                 )
             elif cursor.shard < SHARDS:
-                page = await self._summaries(project, request, cursor, bases)
-                if await self._bases((await self._stream.stream_info(streams.EVENTS)).state.first_seq) != bases:
-                    raise NotFound("the oldest events expired while they were being read")
-                return page
+                return await self._summaries(project, request, cursor, bases)
         page = await self._events(project, request, kept.last_seq, bases)
         page.cursor = cursor
         return page
@@ -153,17 +157,12 @@ class History:
             except (ValueError, LookupError, InvalidRequest):  # the fold skips it too
                 continue
             if wanted and epoch not in epoch_ends:
-                epoch_ends[epoch] = await self._end_of_epoch(shard, epoch or 0)
-            if wanted and after < epoch_ends[epoch]:
+                epoch_ends[epoch] = await end_of_epoch(self._stream, shard, epoch or 0)
+            if wanted and after < epoch_ends[epoch]:  # clients see no claims, so their fold could not tell
                 items.append(event)
         following = await next_message(self._stream, streams.EVENTS, subject, after + 1)
         more = bool(following and following.seq and following.seq <= end)
         return EventPage(items=items, next=after if more else max(after, end), more=more)
-
-    async def _end_of_epoch(self, shard: int, epoch: int) -> float:
-        """The fold ignores what a process writes after the next claim. Clients see no claims, so that is left out."""
-        claim = await next_message(self._stream, streams.EVENTS, Claimed.of(shard).subject, epoch + 1)
-        return claim.seq if claim and claim.seq else math.inf
 
 
 async def _next(journal: Journal, subject: str, first: int) -> RawStreamMsg | None:

@@ -123,7 +123,11 @@ class Journal:
             observer(event)
 
     async def _end(self) -> int:
-        return (await self.stream.stream_info(streams.EVENTS)).state.last_seq
+        """The log's last sequence number. Only another owner's checkpoint lets it be cut past what we have read."""
+        kept = (await self.stream.stream_info(streams.EVENTS)).state
+        if missed := [one.number for one in self.claimed.values() if one.epoch and one.position + 1 < kept.first_seq]:
+            self.give_up(missed, "the log has been trimmed past what this replica has read")
+        return kept.last_seq
 
     def _shards(self, number: int | None) -> list[Shard]:
         return list(self.owned.values()) if number is None else [self.require(number)]

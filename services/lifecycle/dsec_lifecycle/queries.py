@@ -68,6 +68,16 @@ class Queries:
             return wait.after >= len(batch.sandboxes) or batch.sandboxes[wait.after].settled
 
         await self._until(project, wait.request, answered)
+        failed = True
+        try:
+            outcomes = self._outcomes(project, wait)
+            failed = any(item.problem for item in outcomes.items)
+            return outcomes
+        finally:
+            if failed:  # were that decision not stored, the next owner would start what the caller has given up
+                await self._journal.flush(shard)
+
+    def _outcomes(self, project: str, wait: Wait) -> Outcomes:
         if not (batch := self._state.requests.get((project, wait.request))):
             return UNREAD
         if not isinstance(batch, Batch):
@@ -140,6 +150,7 @@ class Queries:
         return _page(self._info(sandbox) for _, sandbox in heapq.nsmallest(PAGE, matches))
 
     async def layers(self, project: str, _: bytes) -> Mount:
+        await self._journal.catch_up()
         batches = {sandbox.batch for sandbox in self._state.live.values()}
         roots = [self._scheduler.root(batch) for batch in batches if project in (batch.project, subjects.SYSTEM)]
         return Mount(layers=list({digest for root in roots if root for digest in root.layers}))

@@ -10,11 +10,13 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 
+from nats.js import JetStreamContext
 from nats.js.api import StreamState
 
+from dsec_common.event_log import next_message
 from dsec_common.settings import Settings
 from dsec_lifecycle.journal import Journal
-from dsec_lifecycle.shard import BUS_ERRORS, Shard, next_message
+from dsec_lifecycle.shard import BUS_ERRORS, Shard
 from dsec_schemas import checkpoints, streams
 from dsec_schemas.checkpoints import Checkpoint, Part
 from dsec_schemas.errors import InfrastructureError
@@ -28,8 +30,11 @@ FEWEST_EVENTS = 2000
 SLICE = 4000
 """So many sandboxes are copied in one go, with each batch counted as `BATCH_COST` more."""
 BATCH_COST = 8
-ABANDONED_AFTER = 30 * 86400
-"""A node that has left an order unread for this long holds up the trimming no more."""
+ABANDONED_AFTER, ABANDONED_WHEN_FULL = 30 * 86400, 3600
+"""An order that has lain unread for this long holds up the trimming no more. *Full* is twice the log's set size."""
+STEP = 256
+"""Requests deleted in one go. Each has a subject of its own, which NATS 2.9 keeps in memory for good if it drops the
+request with the rest of a file."""
 
 
 def _slices(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
@@ -119,24 +124,26 @@ class Retention:
             )
             if cut < kept.first_seq:
                 return
-        await self._trim(streams.EVENTS, kept, cut)
+        patience = ABANDONED_WHEN_FULL if kept.bytes > 2 * self._bytes else ABANDONED_AFTER
+        await trim(self._stream, streams.EVENTS, kept.first_seq, cut, patience)
 
     async def _trim_requests(self) -> None:
         """A request is acknowledged once the event log has the decision. The last stays: see `streams`."""
         kept = (await self._stream.stream_info(streams.REQUESTS)).state
         if kept.messages > 1 and kept.consumer_count:
-            await self._trim(streams.REQUESTS, kept, kept.last_seq - 1)
+            await trim(self._stream, streams.REQUESTS, kept.first_seq, kept.last_seq - 1, ABANDONED_AFTER, STEP)
 
-    async def _trim(self, stream: str, kept: StreamState, cut: int) -> None:
-        """Delete up to `cut`, or as far as every durable consumer has done its work."""
-        offset, abandoned = 0, time.time() - ABANDONED_AFTER
-        while consumers := await self._stream.consumers_info(stream, offset):
-            offset += len(consumers)
-            for one in consumers:
-                place = one.ack_floor if one.num_ack_pending else one.delivered
-                if one.config.durable_name and (done := place.stream_seq if place else 0) < cut >= kept.first_seq:
-                    needed = await next_message(self._stream, stream, one.config.filter_subject or ">", done + 1)
-                    if needed and needed.seq and not (needed.time and needed.time.timestamp() < abandoned):
-                        cut = min(cut, needed.seq - 1)
-        if cut >= max(1, kept.first_seq):
-            await self._stream.purge_stream(stream, seq=cut + 1)
+
+async def trim(stream: JetStreamContext, name: str, first: int, cut: int, patience: float, step: int = 2**63) -> None:
+    """Delete from `first` to `cut`, but for what a durable consumer has had to do for less than `patience` seconds."""
+    offset, abandoned = 0, time.time() - patience
+    while consumers := await stream.consumers_info(name, offset):
+        offset += len(consumers)
+        for one in consumers:
+            place = one.ack_floor if one.num_ack_pending else one.delivered
+            if one.config.durable_name and (done := place.stream_seq if place else 0) < cut >= first:
+                needed = await next_message(stream, name, one.config.filter_subject or ">", done + 1)
+                if needed and needed.seq and not (needed.time and needed.time.timestamp() < abandoned):
+                    cut = min(cut, needed.seq - 1)
+    for start in range(max(1, first), cut + 1, step):
+        await stream.purge_stream(name, seq=min(start + step, cut + 1))

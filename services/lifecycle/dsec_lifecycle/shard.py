@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import nats.errors
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
-from nats.js.api import ConsumerConfig, DeliverPolicy, RawStreamMsg
-from nats.js.errors import NotFoundError
+from nats.js.api import ConsumerConfig, DeliverPolicy
 
 from dsec_common.bus import Away
 from dsec_common.changes import Changes
 from dsec_common.consumer import sequence_of
+from dsec_common.event_log import next_message
 from dsec_schemas import events, streams, subjects
 from dsec_schemas.errors import InfrastructureError
 from dsec_schemas.state import State
@@ -24,14 +24,6 @@ from dsec_schemas.state import State
 log = logging.getLogger(__name__)
 BUS_ERRORS = (nats.errors.Error, TimeoutError)
 BEHIND = 30.0
-
-
-async def next_message(stream: JetStreamContext, name: str, subject: str, first: int) -> RawStreamMsg | None:
-    """From the stream's leader: another server may be behind."""
-    try:
-        return await stream.get_msg(name, first, subject, next=True)
-    except NotFoundError:
-        return None
 
 
 @dataclass(slots=True)
@@ -55,7 +47,7 @@ class Shard:
     ) -> None:
         self._stream, self.number, self._apply, self._lose = stream, number, apply, lose
         self._filter = subjects.event("*", number, "*", "*", "*")
-        self._subscription: JetStreamContext.PushSubscription | None = None
+        self._subscriptions: list[JetStreamContext.PushSubscription] = []
         self.past: State | None = State()
         self.on_claim: Callable[[State], None] = lambda _: None
         self.epoch = self.received = self._quiet = 0
@@ -74,17 +66,17 @@ class Shard:
         """Called again, it replaces the consumer: one can go quiet, as when NATS restarts."""
         await self.unfollow()
         config = ConsumerConfig(deliver_policy=DeliverPolicy.BY_START_SEQUENCE, opt_start_seq=self.received + 1)
-        self._subscription = await self._stream.subscribe(
+        subscription = await self._stream.subscribe(
             self._filter, cb=self._receive, stream=streams.EVENTS, config=config, ordered_consumer=True
         )
+        self._subscriptions.append(subscription)
         if self.closed:
             await self.unfollow()
 
     async def unfollow(self) -> None:
-        subscription, self._subscription = self._subscription, None
-        if subscription:
+        while self._subscriptions:
             with contextlib.suppress(*BUS_ERRORS):
-                await subscription.unsubscribe()
+                await self._subscriptions.pop().unsubscribe()
 
     def close(self) -> None:
         self.closed = True
@@ -121,7 +113,7 @@ class Shard:
                 self.on_claim(past)
         elif event.writer == "node":
             self._apply(event)
-        elif event.type == "claimed":
+        elif event.type == "claimed" or (event.epoch or 0) > self.epoch:
             self._lose("another replica has claimed it")
         elif event.epoch == self.epoch:
             self._lose("JetStream stored an event without the one before it")

@@ -7,7 +7,7 @@ from nats.js import JetStreamContext
 from nats.js.api import Header
 from nats.js.errors import NotFoundError
 
-from dsec_lifecycle.shard import next_message
+from dsec_common.event_log import next_message
 from dsec_schemas import stored, streams, subjects, wire
 from dsec_schemas.checkpoints import Checkpoint, Index, Part
 from dsec_schemas.errors import InfrastructureError

@@ -16,11 +16,11 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.errors import NotFoundError
 
-from dsec_common import bus, consumer
+from dsec_common import bus
 from dsec_common.event_log import append
 from dsec_common.service import background
 from dsec_common.settings import Settings
-from dsec_nodeagent import figures, layers
+from dsec_nodeagent import figures, layers, orders
 from dsec_nodeagent.capacity import MAX_STARTING, Capacity
 from dsec_nodeagent.container.cgroups import Tree
 from dsec_nodeagent.keepers import Keeper, Keepers
@@ -351,9 +351,6 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     nats = await bus.connect(settings)
     agent = Agent(settings, nats)
     await agent.open()
-    orders = subjects.event("*", "*", "lifecycle", settings.node, "*")
-    work = consumer.acknowledging(agent.obey)
-    name, config = f"node-{settings.node}", consumer.config()
     await _await_log(nats)
-    await nats.jetstream().subscribe(orders, name, work, stream=streams.EVENTS, config=config, manual_ack=True)
+    await orders.follow(nats, settings.node, agent.obey)
     yield

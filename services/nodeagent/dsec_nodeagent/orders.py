@@ -1,0 +1,49 @@
+"""Lifecycle's orders to this node, without those that the fold ignores.
+
+A replica that was stalled or cut off may have had orders on their way while another claimed its shard. Obeyed, they
+would start a sandbox a second time. Such an order is stored late, so only the late ones cost a look at the claims.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+import nats.errors
+import orjson
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from dsec_common import consumer
+from dsec_common.event_log import end_of_epoch
+from dsec_schemas import streams, subjects
+from dsec_schemas.sandboxes import shard_of
+
+log = logging.getLogger(__name__)
+LATE = 0.4
+"""Seconds from its writing to its storing: less than any replica takes to count as dead. Either clock may be ahead."""
+
+
+async def follow(bus: Client, node: str, obey: Callable[[Msg], Awaitable[None]]) -> None:
+    stream, work = bus.jetstream(), consumer.acknowledging(obey)
+
+    async def void(message: Msg) -> bool:
+        try:
+            order, stored = orjson.loads(message.data), message.metadata
+            if abs(stored.timestamp.timestamp() - order["at"]) < LATE:
+                return False
+            shard, epoch = shard_of(order["batch"]), int(order["epoch"])
+        except (ValueError, LookupError, TypeError):  # `obey` says what is wrong with it
+            return False
+        return await end_of_epoch(stream, shard, epoch) < stored.sequence.stream
+
+    async def receive(message: Msg) -> None:
+        """One at a time, which keeps the log's order."""
+        try:
+            if await void(message):
+                log.warning("ignoring an order on %s, whose writer had been replaced", message.subject)
+                return await message.ack()
+        except (nats.errors.Error, TimeoutError):
+            return await consumer.postpone(message)
+        return await work(message)
+
+    subject, config = subjects.event("*", "*", "lifecycle", node, "*"), consumer.config()
+    await stream.subscribe(subject, f"node-{node}", receive, stream=streams.EVENTS, config=config, manual_ack=True)
