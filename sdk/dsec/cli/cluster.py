@@ -16,6 +16,7 @@ from dsec.cli.output import json_option, print_json, print_table
 from dsec_schemas.errors import InvalidRequest
 from dsec_schemas.fields import KIB, MIB, Name, parse_size
 from dsec_schemas.home import home
+from dsec_schemas.nodes import OVERFLOW
 
 KEPT_BY_SUDO = ("DSEC_", "AWS_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_")
 
@@ -66,7 +67,10 @@ def _name(_context: click.Context, _option: click.Parameter, text: str | None) -
 
 def _labels(context: click.Context, option: click.Parameter, items: tuple[str, ...]) -> dict[str | None, str | None]:
     pairs = (item.split("=", 1) if "=" in item else (item, "true") for item in items)
-    return {_name(context, option, name): _name(context, option, value) for name, value in pairs}
+    labels = {_name(context, option, name): _name(context, option, value) for name, value in pairs}
+    if str(labels.get(OVERFLOW, "")).lower() in ("false", "no", "off", "0"):
+        raise click.BadParameter(f"any node with the label {OVERFLOW} is an overflow node; leave it out for another")
+    return labels
 
 
 def read_credential(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
