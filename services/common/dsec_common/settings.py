@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dsec_schemas.fields import GIB, Size
@@ -41,6 +41,8 @@ class Settings(BaseSettings):
     """Seconds for which the event log is kept."""
     history_size: Size = 4 * GIB
     """Past this the log is trimmed sooner."""
+    ended_seconds: float = Field(3600, ge=30, le=86400)
+    """For which the record of an ended sandbox is kept. A caller may still be asking for its create's outcome."""
     ended_keys: NonNegativeInt = 500_000
     """The most records of ended sandboxes that are kept for their keys' sake."""
     node_timeout: float = 30

@@ -64,7 +64,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     await (roots := Roots(nats)).open()
     scheduler = Scheduler(nats, journal, followed.table, holdings, parents, roots)
     admission = Admission(journal, scheduler, Tenancy(followed, journal, scheduler), holdings, parents)
-    upkeep = Upkeep(nats, journal, scheduler, settings.node_timeout, settings.ended_keys)
+    upkeep = Upkeep(nats, journal, scheduler, settings)
     overviews = Overviews(journal.state, scheduler.reason, upkeep.beats)
     router = Router(journal, peers, admission, Queries(journal, scheduler, admission), overviews, upkeep)
     figures.count(journal)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from dsec_common.settings import Settings
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.scheduler import Scheduler
 from dsec_schemas import events, wire
@@ -18,22 +19,20 @@ from dsec_schemas.sandboxes import SHARDS
 from dsec_schemas.state import Batch, Sandbox, State
 
 TICK = 0.25
-KEEP, KEEP_KEYED = 3600.0, 7 * 86400.0
-"""How long the record of an ended sandbox stays. Its key is free again after that."""
+KEEP_KEYED = 7 * 86400.0
+"""How long the record of an ended sandbox with a key stays. The key is free again after that."""
 _MAY_END = ("ended", "closed", "stopping", "refused")
 
 
 class Upkeep:
-    def __init__(
-        self, nats: Client, journal: Journal, scheduler: Scheduler, node_timeout: float, ended_keys: int
-    ) -> None:
+    def __init__(self, nats: Client, journal: Journal, scheduler: Scheduler, settings: Settings) -> None:
         self._nats, self._journal, self._scheduler, self._state = nats, journal, scheduler, journal.state
-        self._node_timeout = node_timeout
+        self._node_timeout = settings.node_timeout
         self._silence: dict[str, float] = {}
         self.beats: dict[str, Heartbeat] = {}
         self._keepers: dict[str, set[int]] = {}
-        self._ended_keys = ended_keys
-        self._old: dict[float, list[tuple[float, int, Batch | events.Rejected]]] = {KEEP: [], KEEP_KEYED: []}
+        self._keep, self._ended_keys = settings.ended_seconds, settings.ended_keys
+        self._old: dict[float, list[tuple[float, int, Batch | events.Rejected]]] = {self._keep: [], KEEP_KEYED: []}
         """Heaps, by the time of the end."""
         self._serial = itertools.count()
         journal.observers.append(self._observe)
@@ -60,7 +59,7 @@ class Upkeep:
                 self._keepers.setdefault(node, set()).update([keeper] if keeper is not None else [])
 
     def _age(self, record: Batch | events.Rejected, at: float) -> None:
-        keep = KEEP_KEYED if isinstance(record, Batch) and record.spec.key else KEEP
+        keep = KEEP_KEYED if isinstance(record, Batch) and record.spec.key else self._keep
         heapq.heappush(self._old[keep], (at, next(self._serial), record))
 
     def _observe(self, event: events.AnyEvent) -> None:
@@ -128,5 +127,5 @@ class Upkeep:
             while records and records[0][0] < time.time() - age:
                 self._state.forget(heapq.heappop(records)[2])
         keyed, most = self._old[KEEP_KEYED], self._ended_keys * len(self._journal.owned) // SHARDS
-        while len(keyed) > most and keyed[0][0] < time.time() - KEEP:
+        while len(keyed) > most and keyed[0][0] < time.time() - self._keep:
             self._state.forget(heapq.heappop(keyed)[2])
