@@ -15,9 +15,11 @@ from dsec_lifecycle import retention
 from dsec_lifecycle.history import History
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.queries import Queries
+from dsec_lifecycle.roots import Roots
 from dsec_nodeagent import orders
 from dsec_schemas import events, streams, subjects, wire
 from dsec_schemas.checkpoints import parts
+from dsec_schemas.images import Resolve, Resolved
 from dsec_schemas.sandboxes import Spec, Wait
 from dsec_schemas.state import MOST_JOINED, State
 from tests.waiting import eventually
@@ -113,6 +115,47 @@ def test_a_node_ignores_the_late_orders_of_a_replaced_owner(on_the_bus):
         await until(lambda: "the new owner's" in obeyed)
         assert obeyed == ["before the claim", "the new owner's"]
 
+    on_the_bus(scenario)
+
+
+def test_a_retired_node_costs_no_search_and_its_consumer_goes(on_the_bus, monkeypatch):
+    async def scenario(bus, stream):
+        async with await nats.connect(bus.connected_url.geturl()) as node:
+            await orders.follow(node, "retired", None)
+            for _ in range(3):
+                await append(bus, events.Used(**ABOUT, ids=["00ab-0"]))
+            await retention.trim(stream, streams.EVENTS, 1, 2, 60)
+            assert (await stream.stream_info(streams.EVENTS)).state.first_seq == 3
+        while await stream.consumers_info(streams.EVENTS):
+            await asyncio.sleep(0.05)
+
+    monkeypatch.setattr(orders, "RETIRED_AFTER", 0.2)
+    monkeypatch.delattr(retention, "next_message")
+    on_the_bus(scenario)
+
+
+@pytest.mark.parametrize(("servers", "questions"), [(1, 2), (3, 3)])
+def test_answers_about_images_are_kept_until_a_change_and_only_on_one_server(
+    on_the_bus, monkeypatch, servers, questions
+):
+    async def scenario(bus, _):
+        async def stand_in(message):
+            asked.append(message)
+            await message.respond(wire.encode(Resolved(lasting=True)))
+
+        asked, roots = [], Roots(bus, servers)
+        await roots.open()
+        await bus.subscribe(subjects.images("p", "resolve"), cb=stand_in)
+        for _ in range(2):
+            await roots.resolve("p", Resolve(image="i"))
+        announcements = await bus.subscribe(subjects.CATALOG_CHANGED)
+        await bus.publish(subjects.CATALOG_CHANGED)
+        await announcements.next_msg(10)
+        await bus.flush()
+        await roots.resolve("p", Resolve(image="i"))
+        assert len(asked) == questions
+
+    monkeypatch.setattr("dsec_lifecycle.roots.FRESH", 60)
     on_the_bus(scenario)
 
 

@@ -61,7 +61,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     journal = Journal(nats)
     peers = Peers(journal, settings.replicated)
     holdings, parents = Holdings(journal, peers, followed.table), Parents(journal, peers)
-    await (roots := Roots(nats)).open()
+    await (roots := Roots(nats, settings.stream_replicas)).open()
     scheduler = Scheduler(nats, journal, followed.table, holdings, parents, roots)
     admission = Admission(journal, scheduler, Tenancy(followed, journal, scheduler), holdings, parents)
     upkeep = Upkeep(nats, journal, scheduler, settings)

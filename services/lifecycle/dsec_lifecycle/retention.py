@@ -140,6 +140,8 @@ async def trim(stream: JetStreamContext, name: str, first: int, cut: int, patien
     while consumers := await stream.consumers_info(name, offset):
         offset += len(consumers)
         for one in consumers:
+            if name == streams.EVENTS and not (one.num_pending or one.num_ack_pending):
+                continue  # an idle or retired node stays far behind, and a search from there would read the whole log
             place = one.ack_floor if one.num_ack_pending else one.delivered
             if one.config.durable_name and (done := place.stream_seq if place else 0) < cut >= first:
                 needed = await next_message(stream, name, one.config.filter_subject or ">", done + 1)

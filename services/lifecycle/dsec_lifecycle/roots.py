@@ -1,6 +1,8 @@
 """Asking imagefs for the layers of a root, as seldom as is safe.
 
 A change to the catalog is announced before its client is answered, and so reaches us before that client's next create.
+With several servers it may reach us before the imagefs that we then ask, whose old answer would last. So there, none
+is kept.
 """
 
 import asyncio
@@ -19,8 +21,8 @@ FRESH = 1.0
 
 
 class Roots:
-    def __init__(self, nats: Client) -> None:
-        self._nats = nats
+    def __init__(self, nats: Client, servers: int) -> None:
+        self._nats, self._keeps = nats, servers == 1
         self._unsent: dict[Hashable, asyncio.Task[Resolved]] = {}
         self._answers: dict[Hashable, Resolved] = {}
         self._seen, self._until = (0, 0), 0.0
@@ -44,7 +46,7 @@ class Roots:
             del self._unsent[key]
             answers = self._current()  # an answer that crosses an announcement goes where nobody looks again
             answer = await bus.ask(self._nats, subjects.images(project, "resolve"), request, Resolved, 5)
-            if answer.lasting:
+            if answer.lasting and self._keeps:
                 answers[key] = answer
             return answer
 

@@ -20,6 +20,8 @@ from dsec_schemas.sandboxes import shard_of
 log = logging.getLogger(__name__)
 LATE = 0.4
 """Seconds from its writing to its storing: less than any replica takes to count as dead. Either clock may be ahead."""
+RETIRED_AFTER = 30 * 86400
+"""The bus deletes the consumer of a node that has been away for so long."""
 
 
 async def follow(bus: Client, node: str, obey: Callable[[Msg], Awaitable[None]]) -> None:
@@ -45,5 +47,6 @@ async def follow(bus: Client, node: str, obey: Callable[[Msg], Awaitable[None]])
             return await consumer.postpone(message)
         return await work(message)
 
-    subject, config = subjects.event("*", "*", "lifecycle", node, "*"), consumer.config()
+    subject = subjects.event("*", "*", "lifecycle", node, "*")
+    config = consumer.config().evolve(inactive_threshold=RETIRED_AFTER)
     await stream.subscribe(subject, f"node-{node}", receive, stream=streams.EVENTS, config=config, manual_ack=True)
