@@ -10,7 +10,8 @@ from dsec_schemas.sandboxes import Limits
 
 def beat(node, room=1000, sandboxes=0, **fields):
     fixed = {"at": 1, "keepers": [], "backends": ["container"], "largest": Limits(), "nearest_limit": "a reason"}
-    return Heartbeat(node=node, capacity=1000, sandboxes=sandboxes, room=room, **fixed | fields)
+    fixed["capacity"] = 1000
+    return Heartbeat(node=node, sandboxes=sandboxes, room=room, **fixed | fields)
 
 
 def fleet_of(*beats, seed=0):
@@ -34,6 +35,16 @@ def test_a_burst_between_heartbeats_spreads_evenly(seed):
     spread = counts(*(place(fleet, 32) for _ in range(250)))
     assert spread.total() == 8000
     assert max(spread.values()) <= 200 * 1.05
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_large_fleet_takes_runs_and_still_fills_evenly(seed):
+    fleet = fleet_of(*(beat(f"n{n}", room=6400 if n else 3, capacity=6400) for n in range(160)), seed=seed)
+    answers = [place(fleet, 64) for _ in range(500)]
+    assert max(len(answer.shares) for answer in answers) <= 9
+    spread = counts(*answers)
+    assert (spread.total(), spread["n0"]) == (32_000, 3)
+    assert max(spread.values()) <= 200 * 1.1
 
 
 @pytest.mark.parametrize("seed", range(20))

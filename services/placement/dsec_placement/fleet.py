@@ -13,6 +13,10 @@ from dsec_schemas.sandboxes import Limits
 SAMPLE = 3
 """The k of best-of-k."""
 
+NODES_FOR_EACH_IN_A_RUN, LONGEST_RUN, RUNS_IN_A_NODE = 16, 10, 400
+"""In a large fleet a chosen node takes a run of like sandboxes. They share one fetch of their layers, and one wake-up
+of its consumer, which costs NATS more the more nodes there are."""
+
 HEALTHY_FOR = 4 * HEARTBEAT_INTERVAL
 IN_FLIGHT_FOR = 10.0
 """A placement that no heartbeat has counted by then was never ordered."""
@@ -211,16 +215,17 @@ class Fleet:
         nodes, home = tier.nodes, self.nodes.get(ask.node or "")
         if home and (home not in healthy or ask.node in ask.avoid or (home.overflow and not tier.spilled)):
             home = None
-        for _ in range(count):
-            if not nodes:
-                break
+        run = 1 if home else min(len(nodes) // NODES_FOR_EACH_IN_A_RUN, LONGEST_RUN)
+        while count and nodes:
             sample = self._chance.sample(nodes, SAMPLE) if len(nodes) > SAMPLE else nodes
             best = min(sample, key=lambda node: node.load(ask.layers))
             # What one other node has refused, the next may too: a copy can fail where a fork at home cannot.
             if home and home.room(ask) > 0 and (ask.avoid or home.keeps_fork(best)):
                 best = home
-            best.in_flight += 1
-            counts[best.beat.node] += 1
+            share = max(1, min(run, count, best.room(ask), best.beat.capacity // RUNS_IN_A_NODE))
+            best.in_flight += share
+            counts[best.beat.node] += share
+            count -= share
             if best.room(ask) <= 0:
                 nodes = [node for node in nodes if node is not best]
         return counts
