@@ -75,6 +75,13 @@ def test_preferences():
     assert "gpu=no" in place(fleet, node_labels={"gpu": "no"}).never
 
 
+def test_a_node_that_changes_is_judged_again():
+    fleet = fleet_of(beat("a"))
+    assert not place(fleet, node_labels={"gpu": "yes"}).shares
+    fleet.hear(beat("a", labels={"gpu": "yes"}), 0)
+    assert counts(place(fleet, node_labels={"gpu": "yes"})) == {"a": 1}
+
+
 def test_silence_and_absence_mean_waiting():
     fleet = fleet_of(beat("a"))
     assert "silent" in place(fleet, now=10).waiting_for

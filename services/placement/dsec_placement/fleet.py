@@ -1,6 +1,7 @@
 """The choice of node, with no clock and no I/O."""
 
 import math
+import operator
 import random
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -30,7 +31,9 @@ and holds this many sandboxes more."""
 
 OVERFLOW_ABOVE = 0.8
 
-LAYERS_REMEMBERED = 4096
+LAYERS_REMEMBERED, VERDICTS_REMEMBERED = 4096, 256
+_FIT = operator.attrgetter("backends", "labels", "largest")
+"""What `unfit` reads of a heartbeat."""
 _LIMITS = tuple(Limits.model_fields.items())
 
 
@@ -131,7 +134,7 @@ class Fleet:
         self._serial = 0
         self.nodes: dict[str, Node] = {}
         self._verdicts: dict[Hashable, dict[str, bool]] = {}
-        """For each kind of ask since the last heartbeat, whether each node could serve it."""
+        """For each kind of ask, whether each node could serve it."""
 
     def doubt(self, now: float) -> None:
         """It may have missed heartbeats, so for a while a node that it does not know may yet be there."""
@@ -141,9 +144,12 @@ class Fleet:
         if self.nodes and now - self._heard > HEALTHY_FOR:
             self.doubt(now)
         self._heard = now
-        node = self.nodes.setdefault(beat.node, Node(beat, now))
+        node = self.nodes.get(beat.node)
+        if not node or _FIT(node.beat) != _FIT(beat) or len(self._verdicts) > VERDICTS_REMEMBERED:
+            self._verdicts.clear()
+        if not node:
+            node = self.nodes[beat.node] = Node(beat, now)
         node.beat, node.heard = beat, now
-        self._verdicts.clear()
         self._has_overflow |= node.overflow
         seen = beat.seen.get(self._placer, 0)
         while node.pending and (node.pending[0][0] <= seen or node.pending[0][1] < now - IN_FLIGHT_FOR):
