@@ -31,11 +31,17 @@ class Parents:
             return None
         return Parent(id=sandbox.id, spec=sandbox.batch.spec, root=sandbox.batch.root, node=sandbox.node)
 
+    async def _surely_here(self, project: str, sandbox_id: str) -> Parent | None:
+        """A replica that was cut off may not know yet that another has had the shard."""
+        if not self._here(project, sandbox_id) and (shard := shard_named(sandbox_id)) in self._journal.owned:
+            await self._journal.catch_up(shard)
+        return self._here(project, sandbox_id)
+
     async def _answer(self, project: str, data: bytes) -> Found:
-        return Found(parent=self._here(project, wire.decode(Get, data).id))
+        return Found(parent=await self._surely_here(project, wire.decode(Get, data).id))
 
     async def find(self, project: str, sandbox_id: str) -> Parent:
-        parent, shard = self._here(project, sandbox_id), shard_named(sandbox_id)
+        parent, shard = await self._surely_here(project, sandbox_id), shard_named(sandbox_id)
         if shard is not None and not self._journal.owns(shard):
             if not (owner := self._peers.owner(shard)):
                 raise Away(f"shard {shard} has no owner")

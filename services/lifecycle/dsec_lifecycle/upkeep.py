@@ -9,6 +9,8 @@ from collections.abc import Callable
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from dsec_common.bus import Away
+from dsec_common.service import background
 from dsec_common.settings import Settings
 from dsec_lifecycle.journal import Journal
 from dsec_lifecycle.scheduler import Scheduler
@@ -94,9 +96,29 @@ class Upkeep:
         known = self._keepers.setdefault(beat.node, set())
         if dead := {keeper for keeper in known if keeper < beat.at and keeper not in beat.keepers}:
             known -= dead
-            self._lose(beat.node, "its keeper process ended", lambda sandbox: sandbox.keeper in dead)
+            background(self._lose_keepers(beat.node, dead), vital=True)
         if beat.room or beat.grader_room:
             self._scheduler.room_appeared()
+
+    async def _caught_up(self) -> bool:
+        """Before a verdict: the log may already say how they ended, and callers must not be told otherwise."""
+        try:
+            await self._journal.catch_up()
+        except Away:
+            return False
+        return True
+
+    async def _lose_keepers(self, node: str, dead: set[int]) -> None:
+        if await self._caught_up():
+            self._lose(node, "its keeper process ended", lambda sandbox: sandbox.keeper in dead)
+        else:
+            self._keepers[node] |= dead  # for the next heartbeat
+
+    async def _lose_node(self, node: str) -> None:
+        if not await self._caught_up():  # we may be the one that is cut off
+            self._silence.setdefault(node, 0)
+        elif node not in self.beats:
+            self._lose(node, f"it was silent for {self._node_timeout:g} s", lambda sandbox: sandbox.phase != "queued")
 
     def _lose(self, node: str, cause: str, affected: Callable[[Sandbox], bool]) -> None:
         lost = [sandbox for sandbox in self._state.live.values() if sandbox.node == node and affected(sandbox)]
@@ -116,11 +138,7 @@ class Upkeep:
             if self._silence[node] > self._node_timeout:
                 del self._silence[node]
                 self.beats.pop(node, None)
-                self._lose(
-                    node,
-                    f"it was silent for {self._node_timeout:g} s",
-                    lambda sandbox: sandbox.phase != "queued",
-                )
+                background(self._lose_node(node), vital=True)
 
     def _forget(self) -> None:
         for age, records in self._old.items():
