@@ -18,6 +18,7 @@ from tests.network.lab import Network, on
 CONTROLS, NODES = ("c0", "c1", "c2"), ("n0", "n1")
 ADDRESSES = {name: f"10.9.8.{number}" for number, name in enumerate((*CONTROLS, *NODES, "clients"), 1)}
 NODE_TIMEOUT, QUOTA = 10, 8
+PROGRAMS = ("sh", "cat", "sleep", "dd")
 HELPERS = {"keeper": "dsec_nodeagent.keeper", "fuse": "dsec_imagefs.fuse", "launcher": "dsec_nodeagent.launcher"}
 """Processes that no supervisor lists, by a word of their command lines."""
 
@@ -25,7 +26,7 @@ HELPERS = {"keeper": "dsec_nodeagent.keeper", "fuse": "dsec_imagefs.fuse", "laun
 def busybox(directory):
     """An image that takes no time to convert."""
     program = entry("bin/busybox", Path(shutil.which("busybox")).read_bytes(), mode=0o755)
-    links = [symlink(f"bin/{name}", "busybox") for name in ("sh", "cat", "sleep", "dd")]
+    links = [symlink(f"bin/{name}", "busybox") for name in PROGRAMS]
     (path := directory / "busybox.tar").write_bytes(tar(program, *links))
     return path
 
@@ -138,12 +139,16 @@ class Hosts:
         yield
         asyncio.run(ask(False))
 
-    def sandboxes(self, node):
-        """The ids of those that have processes there which can run."""
+    def sandboxes(self, node, *, working=False):
+        """The ids of those that have processes there; if `working`, a command's. A move's idle copy has none."""
         groups = (self.unified[node] / "sandboxes" / node).glob("*/*/*/cgroup.events")
+
+        def counts(pid):
+            return not working or read(f"/proc/{pid}/comm").strip() in PROGRAMS
+
         with contextlib.suppress(OSError):  # a cgroup went while it was being listed
-            return [path.parent.name for path in groups if "populated 1\nfrozen 0" in read(path)]
-        return self.sandboxes(node)
+            return [path.parent.name for path in groups if any(map(counts, members(path.parent)))]
+        return self.sandboxes(node, working=working)
 
     def unready(self):
         return [

@@ -20,7 +20,7 @@ def recorded(request, tmp_path_factory):
         cluster.up()
         cluster.client().images.add(busybox(tmp_path_factory.mktemp("image")), "busybox")
         one_host = types.SimpleNamespace(
-            client=lambda: dsec.AsyncClient(cluster.url, cluster.token), sandboxes=lambda node: []
+            client=lambda: dsec.AsyncClient(cluster.url, cluster.token), sandboxes=lambda node, working: []
         )
         asyncio.run(workload.play(one_host, run := workload.Run(100, []), "calm", []))
     return run

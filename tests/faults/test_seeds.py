@@ -58,7 +58,7 @@ class Bench:
 
     def play(self, seed, lanes, run):
         hosts = self.open()
-        hosts.run(workload.play(hosts, run, f"seed{seed}", lanes))
+        hosts.run(workload.play(hosts, run, f"seed{seed}-{time.time_ns()}", lanes))
         run.leaks = self.left_over()
 
     def keep_evidence(self, seed, run):
@@ -112,9 +112,11 @@ def test_a_node_that_is_cut_off_frees_its_quota_in_time_and_clears_up_when_it_re
             doomed = [one for one in sandboxes if one.id in hosts.sandboxes(node)]
             seen = " ".join(leaks.of_idle_node(hosts, node))
             assert all(sign in seen for sign in (f"/{doomed[0].id}", "process", "mounted disks"))
+            await doomed[0].spawn("sleep 1000")
             with hosts.cut(node, ADDRESSES.keys() - {node}):
                 began = time.time()
                 running = asyncio.create_task(doomed[0].run("sleep 1"))
+                assert hosts.sandboxes(node, working=True) == [doomed[0].id]
                 heirs = await client.create_many(len(doomed), "busybox")
                 assert (await client.info(doomed[0].id)).ended_at - began < NODE_TIMEOUT + 3
                 assert sorted(hosts.sandboxes(node)) == sorted(one.id for one in doomed)

@@ -133,7 +133,7 @@ async def _watch(hosts, run):
     """A sandbox could go elsewhere between the looks at two nodes, so it must show twice in two rounds."""
 
     def doubles():
-        seen = [one for node in NODES for one in hosts.sandboxes(node)]
+        seen = [one for node in NODES for one in hosts.sandboxes(node, working=True)]
         return {one for one in seen if seen.count(one) > 1}
 
     while True:
