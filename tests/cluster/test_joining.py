@@ -61,8 +61,8 @@ def test_three_control_hosts_outlast_the_loss_of_one(network, new_cluster, tmp_p
     lost = max((number for number in range(3) if node != f"host{number}"), key=leads.__getitem__)
     network.switch.run(f"ip link set to{addresses[lost]} down")
     survivor = hosts[lost - 1]
-    for host in (survivor, hosts[lost - 2]):  # or it would get its share of requests for many minutes
-        peers = [*host.command()[:3], "ss", "--tcp", "--numeric", "--no-header", "state", "established"]
+    for host in (survivor, hosts[lost - 2]):  # or its services would get their share of requests for many minutes
+        peers = [*host.command()[:3], "ss", "--tcp", "--numeric", "sport = :4222"]
         eventually(lambda: addresses[lost] not in subprocess.check_output(peers, text=True))  # noqa: B023
     assert survivor.cli("exec", sandbox, "echo", "alive", check=True).stdout == "alive\n"
     assert survivor.cli("run", "python", "echo", "new", check=True).stdout == "new\n"

@@ -1,7 +1,8 @@
-"""Having the kernel end a server's connections to a host that has gone.
+"""Having the kernel end a server's connections to clients whose host has gone.
 
-nats-server 2.9.10 sends no ping over a connection that it has messages for. So for many minutes a lost host would
-keep its share of every queue's requests, and on its return be turned away as a duplicate.
+nats-server 2.9.10 sends no ping over a connection that it has messages for, so a lost node would keep its share of
+every queue's requests for many minutes. Routes between servers are left alone: when one is made anew after a
+partition, that version can lose acknowledged messages.
 """
 
 import contextlib
@@ -15,24 +16,19 @@ SILENCE = 6
 _PIDFD_GETFD = 438
 
 
-def limit_silence(server: int, known: set[str]) -> set[str]:
-    """For a child of ours. Returns the descriptors to pass as `known` next time.
-
-    Where the host forbids reaching into a child, nothing changes.
-    """
-    found = set()
+def limit_silence(server: int, port: int) -> None:
+    """For a child of ours. Later connections inherit it. Where the host forbids reaching into a child, none has it."""
     with contextlib.suppress(OSError), open(os.pidfd_open(server), "rb") as pidfd:
         for number in os.listdir(f"/proc/{server}/fd"):
             with contextlib.suppress(OSError):  # it has been closed, or is not TCP
-                found.add(name := os.readlink(f"/proc/{server}/fd/{number}"))
-                if name.startswith("socket:") and name not in known:
-                    _limit(linux.check(linux.libc.syscall(_PIDFD_GETFD, pidfd.fileno(), int(number), 0), "getfd"))
-    return found
+                fd = linux.check(linux.libc.syscall(_PIDFD_GETFD, pidfd.fileno(), int(number), 0), "copy a socket")
+                try:
+                    _limit(fd, port)
+                finally:
+                    os.close(fd)
 
 
-def _limit(fd: int) -> None:
-    try:
-        with socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as connection:
+def _limit(fd: int, port: int) -> None:
+    with socket.fromfd(fd, socket.AF_INET6, socket.SOCK_STREAM) as connection:
+        if connection.getsockname()[1:2] == (port,):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE * 1000)
-    finally:
-        os.close(fd)

@@ -15,7 +15,7 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from dsec_cluster import ClusterError, cgroups, forking, programs, sockets, swap
@@ -68,7 +68,6 @@ class Child:
     log_start: int = 0
     disk_full: bool = False
     """Of a server of the bus."""
-    known_sockets: set[str] = field(default_factory=set)
 
 
 class Supervisor:
@@ -149,8 +148,8 @@ class Supervisor:
         for child, server in zip(self.servers, self.state.servers, strict=True):
             if child.process and not child.service.ready:
                 child.service.ready = _answers(server)
-            elif child.process and not Address(server.host).is_loopback:
-                child.known_sockets = sockets.limit_silence(child.process.pid, child.known_sockets)
+                if child.service.ready and not Address(server.host).is_loopback:
+                    sockets.limit_silence(child.process.pid, server.port)
         try:
             if repr(self.state.services) != before:
                 self.state.save()
