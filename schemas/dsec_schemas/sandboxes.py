@@ -162,6 +162,10 @@ class Outcome(Model):
     """True if an earlier request with the same key made it."""
 
 
+NOT_YET_READ = "lifecycle to read the request"
+"""What a request waits for while lifecycle does not know it."""
+
+
 class Outcomes(Message):
     items: list[Outcome]
     """Empty if the next one is still on its way: ask again."""

@@ -10,10 +10,13 @@ from dsec.connection import Connection, abandon
 from dsec_schemas import subjects, wire
 from dsec_schemas.errors import Error, InfrastructureError
 from dsec_schemas.fields import new_id
-from dsec_schemas.sandboxes import Cancel, Create, Outcome, Outcomes, Wait, shard_for
+from dsec_schemas.sandboxes import NOT_YET_READ, Cancel, Create, Outcome, Outcomes, Wait, shard_for
 
 GRACE = 10.0
 """Lifecycle ends a request at its deadline, and says why. The client gives up this much later."""
+
+RESEND_AFTER = 9.0
+"""A stored request can go missing while the bus's servers change leaders. Sending it again creates nothing more."""
 
 
 class Handle(Protocol):
@@ -32,9 +35,12 @@ class Submission:
         self._shard = shard_for(connection.project, self._id, request.key)
         self._deadline = time.monotonic() + request.timeout + GRACE
         self.handed_over = 0
-        self._sent = asyncio.ensure_future(
-            connection.send(subjects.create(connection.project, ">"), wire.encode(request, sparse=True))
-        )
+        self._patience = RESEND_AFTER
+        self._send()
+
+    def _send(self) -> None:
+        subject, payload = subjects.create(self._connection.project, ">"), wire.encode(self.request, sparse=True)
+        self._sent, self._sent_at = asyncio.ensure_future(self._connection.send(subject, payload)), time.monotonic()
 
     @property
     def finished(self) -> bool:
@@ -58,6 +64,9 @@ class Submission:
         await self._sent
         if time.monotonic() > self._deadline:
             raise InfrastructureError(f"create waited {self.request.timeout:g} s for {waiting_for}")
+        if waiting_for == NOT_YET_READ and time.monotonic() > self._sent_at + self._patience:
+            self._patience *= 2  # lifecycle may only be behind
+            self._send()
         if self._on_wait:
             self._on_wait(waiting_for)
 

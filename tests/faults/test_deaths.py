@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dsec
+from dsec import submission
+from dsec.connection import Connection
 from tests import host
 from tests.conftest import temporary
 from tests.faults.hosts import HELPERS, busybox, read
@@ -79,3 +81,19 @@ def test_a_slow_store_holds_up_only_those_that_wait_for_it(cluster, client):
             os.close(os.open(blob, os.O_RDWR))
             blob.with_name("aside").rename(blob)
         assert waiting.run("cat /data/0 >/dev/null").ok
+
+
+def test_a_create_that_the_bus_has_mislaid_is_sent_again(client, monkeypatch):
+    """A stand-in for the bus gives the first receipt, and stores nothing."""
+    send, mislaid = Connection.send, []
+
+    async def mislay_one(connection, subject, *rest):
+        if ".create." in subject and not mislaid:
+            mislaid.append(subject)
+            return b""
+        return await send(connection, subject, *rest)
+
+    monkeypatch.setattr(Connection, "send", mislay_one)
+    monkeypatch.setattr(submission, "RESEND_AFTER", 0)
+    with client.create("busybox", job="mislaid", timeout=10) as sandbox:
+        assert mislaid and [one.id for one in client.list(job="mislaid")] == [sandbox.id]

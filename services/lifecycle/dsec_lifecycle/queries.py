@@ -13,6 +13,7 @@ from dsec_schemas.errors import NotFound
 from dsec_schemas.images import Mount
 from dsec_schemas.sandboxes import (
     LONG_POLL,
+    NOT_YET_READ,
     PAGE,
     Cancel,
     Get,
@@ -27,7 +28,7 @@ from dsec_schemas.sandboxes import (
 )
 from dsec_schemas.state import Batch, Sandbox
 
-UNREAD = Outcomes(items=[], waiting_for="lifecycle to read the request")
+UNREAD = Outcomes(items=[], waiting_for=NOT_YET_READ)
 
 
 class Located(wire.Message):
