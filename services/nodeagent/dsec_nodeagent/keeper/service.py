@@ -65,8 +65,8 @@ class Keeper:
         self._backends: dict[str, Backend] = {}
         self._entries: dict[str, Entry] = {}
         self._starting: dict[str, asyncio.Task[Error | None]] = {}
-        self._ended: dict[str, bool] = {}
-        """Those that were here, and whether each has moved."""
+        self._ended: dict[str, str] = {}
+        """Each one's ending, or "moved"."""
         self._slots = asyncio.Semaphore(STARTING_AT_ONCE)
         self._last_start = 0.0
 
@@ -105,7 +105,12 @@ class Keeper:
         for sandbox_id in order.ids:
             if task := self._starting.get(sandbox_id):
                 await task
-        await asyncio.gather(*(self._end(entry, "stopped") for key in order.ids if (entry := self._entries.get(key))))
+        ending: Ending = "stopped"
+        error = None
+        if isinstance(order, events.Closed) and order.ending == "lost" and order.problem:  # while we were out of reach
+            ending, error = "lost", order.problem.exception()
+        entries = [entry for key in order.ids if (entry := self._entries.get(key))]
+        await asyncio.gather(*(self._end(entry, ending, error) for entry in entries))
         return wire.Empty()
 
     def sandboxes(self) -> list[Sandbox]:
@@ -224,7 +229,9 @@ class Keeper:
     async def _operate(self, message: Msg) -> bus.Reply:
         *_, sandbox_id, verb = message.subject.split(".")
         if not (entry := self._entries.get(sandbox_id)):
-            if self._ended.get(sandbox_id):
+            if self._ended.get(sandbox_id) == "lost":
+                raise SandboxLost(f"sandbox {sandbox_id} was lost")
+            if self._ended.get(sandbox_id) == "moved":
                 raise Moving(f"sandbox {sandbox_id} has moved to another node")
             raise NotFound(f"sandbox {sandbox_id} has ended")
         entry.sandbox.require_settled()
@@ -306,11 +313,11 @@ class Keeper:
             report.at = time.time()
             await append(self._nats, report)
             del self._entries[entry.id]
-            self._ended[entry.id] = moved = isinstance(report, events.Moved)
+            self._ended[entry.id] = report.ending if isinstance(report, events.Ended) else "moved"
             if len(self._ended) > REMEMBERED:
                 del self._ended[next(iter(self._ended))]
             background(entry.subscription.unsubscribe())
-            if moved:
+            if isinstance(report, events.Moved):
                 await self._say_gone(entry.id)
 
     async def tidy(self) -> None:
