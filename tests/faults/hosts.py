@@ -140,14 +140,14 @@ class Hosts:
         asyncio.run(ask(False))
 
     def sandboxes(self, node, *, working=False):
-        """The ids of those that have processes there; if `working`, a command's. A move's idle copy has none."""
+        """The ids of those that are there, or only of those that run a command, which a move's idle copy does not."""
         groups = (self.unified[node] / "sandboxes" / node).glob("*/*/*/cgroup.events")
 
-        def counts(pid):
-            return not working or read(f"/proc/{pid}/comm").strip() in PROGRAMS
+        def counts(group):
+            return not working or any(read(f"/proc/{pid}/comm").strip() in PROGRAMS for pid in members(group))
 
         with contextlib.suppress(OSError):  # a cgroup went while it was being listed
-            return [path.parent.name for path in groups if any(map(counts, members(path.parent)))]
+            return [path.parent.name for path in groups if counts(path.parent)]
         return self.sandboxes(node, working=working)
 
     def unready(self):
