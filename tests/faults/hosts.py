@@ -32,7 +32,7 @@ def busybox(directory):
 
 
 def members(cgroup):
-    return [int(pid) for path in cgroup.rglob("cgroup.procs") for pid in read(path).split()]
+    return [int(pid) for top, _, _ in os.walk(cgroup) for pid in read(f"{top}/cgroup.procs").split()]
 
 
 def read(path):
