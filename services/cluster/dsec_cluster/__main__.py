@@ -1,9 +1,11 @@
 """`python -m dsec_cluster`: the other end of `dsec up`, `down`, `status` and `doctor`."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
+import stat
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,14 @@ def status(home: Path) -> dict[str, Any]:
     }
 
 
+def print_secret(text: str) -> None:
+    """A shell makes the file of `>credential` readable by everyone."""
+    with contextlib.suppress(OSError):  # it is another user's, or its file system has no modes
+        if stat.S_ISREG(mode := os.fstat(1).st_mode):
+            os.fchmod(1, mode & stat.S_IRWXU)
+    print(text)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m dsec_cluster")
     parser.add_argument("action", choices=["up", "down", "status", "doctor", "credential"])
@@ -55,7 +65,7 @@ def main() -> int:
         case "credential":
             from dsec_cluster import joining
 
-            print(joining.issue(home, arguments.control))
+            print_secret(str(joining.issue(home, arguments.control)))
         case "down":
             print(f"The cluster in {home} has stopped." if control.down(home) else f"No cluster is running in {home}.")
         case "status":

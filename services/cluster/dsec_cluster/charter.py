@@ -31,6 +31,8 @@ class Charter(wire.Message):
     store: str
     stream_replicas: int
     variables: dict[str, str]
+    store_in_home: bool = False
+    """Nobody chose the store, so it is a directory of the control host."""
 
 
 @contextlib.asynccontextmanager

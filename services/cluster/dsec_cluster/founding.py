@@ -24,6 +24,16 @@ def node_names(options: Options) -> list[str]:
     return [f"{name}-{number}" if name else f"n{number}" for number in range(options.nodes)]
 
 
+def _require_store(agreed: charter.Charter) -> None:
+    """Else the node would make an empty directory of that name, and fail all the work that it gets."""
+    path = Path(agreed.store.removeprefix("file://"))
+    if path.is_absolute() and not (path if agreed.store_in_home else path.parent).is_dir():
+        raise ClusterError(
+            f"the cluster's layer store is the directory {path}, which this host lacks; mount it here, name its "
+            "place with --store, or give `dsec up` a --store that every host reaches"
+        )
+
+
 class Founding:
     def __init__(self, home: Path, options: Options) -> None:
         self._previous = State.load(home)
@@ -95,6 +105,8 @@ class Founding:
                 return await charter.fetch(client)
 
         agreed = asyncio.run(ask())
+        if not state.options.store:
+            _require_store(agreed)
         if agreed.stream_replicas > 1:
             state.url = addresses.url(list(dict.fromkeys(given + addresses.parse_list(agreed.url))), secure)
         state.store, state.stream_replicas = state.options.store or agreed.store, agreed.stream_replicas
@@ -131,7 +143,11 @@ class Founding:
         if state.options.peers:
             print(f"Waiting for the other control hosts of {state.options.peers}.", flush=True)
         agreed = charter.Charter(
-            url=state.url, store=state.store, stream_replicas=state.stream_replicas, variables=self.shared
+            url=state.url,
+            store=state.store,
+            stream_replicas=state.stream_replicas,
+            variables=self.shared,
+            store_in_home=not state.options.store,
         )
         async with charter.connected(state, self._login) as client:
             await charter.publish(client, agreed, math.inf if state.options.peers else 120)
