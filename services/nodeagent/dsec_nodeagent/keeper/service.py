@@ -244,7 +244,7 @@ class Keeper:
             try:
                 reply = await entry.sandbox.handle(verb, message.data)
             except InfrastructureError as error:
-                if not isinstance(error, Moving) and self._check_layers(entry):
+                if not isinstance(error, Moving | SandboxLost) and self._check_layers(entry):
                     raise SandboxLost(f"sandbox {entry.id} was lost: {error}") from None
                 raise
             if verb in ("pause", "lifetime"):
