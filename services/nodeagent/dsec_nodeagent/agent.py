@@ -40,6 +40,7 @@ M = TypeVar("M", bound=wire.Model)
 MAX_ATTEMPTS = 3
 """A sandbox that fails to start goes to another node until it has been placed this often."""
 
+STOCK_TIMEOUT = 15.0
 DRAIN_TICK = 0.5
 FORK_WINDOW = 10.0
 
@@ -68,7 +69,10 @@ class Agent:
         await self._nats.subscribe(subjects.agent(self._node, "gone"), cb=self._note_gone)
         for keeper in await self._processes.find():
             self._adopt(keeper)
-            await self._take_stock(keeper)
+            try:
+                await asyncio.wait_for(self._take_stock(keeper), STOCK_TIMEOUT)
+            except TimeoutError:  # the next agent has a new connection, perhaps to another server
+                raise InfrastructureError(f"keeper {keeper.id} lives, but does not answer on the bus") from None
         await asyncio.gather(*(self._add_keeper() for _ in range(self._wanted_keepers - len(self._keepers))))
         await bus.serve(self._nats, subjects.nodes(self._node, "*"), self._administer)
         await bus.serve(self._nats, subjects.agent(self._node, "receive"), self._receive)
