@@ -1,6 +1,7 @@
 # The system's Python, because an ordinary user and root can both run it.
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
+VENV := .venv
 PACKAGES := busybox-static ca-certificates catatonit e2fsprogs erofs-utils fuse3 gcc git libc6-dev \
 	libfuse3-dev libseccomp2 mmdebstrap nats-server pkg-config python3-dev python3-venv \
 	qemu-utils $(if $(filter x86_64,$(shell uname -m)),qemu-system-x86)
@@ -20,10 +21,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 GIVE_BACK := [ -z "$$SUDO_UID" ] || chown -R --from=0 --reference=. .venv schemas sdk services
 
-.PHONY: help setup packages baselines demo test bench lint lock
+.PHONY: help setup packages baselines nats demo test bench lint lock
 
 help:
 	@echo "make setup   install system packages, and .venv from requirements.lock"
+	@echo "make nats    get a nats-server that is fit for several servers (VENV=/opt/dsec)"
 	@echo "make demo    test right and wrong patches to a real project in hundreds of sandboxes"
 	@echo "make test    run the tests          (ARGS='tests/cli -x -n 0')"
 	@echo "make bench   run the benchmarks     (ARGS='--quick')"
@@ -37,6 +39,10 @@ packages:
 
 baselines: | packages
 	@bash scripts/apt-install $(BASELINES)
+
+nats:
+	bash scripts/nats-install '$(VENV)'
+	@[ '$(VENV)' != .venv ] || $(GIVE_BACK)
 
 $(BIN)/uv: | packages
 	$(PYTHON) -m venv .venv
@@ -64,10 +70,13 @@ demo: .venv/node-installed
 
 test: setup baselines .venv/harbor-installed
 	@bash scripts/compose-install
+	-@bash scripts/nats-install .venv
 	@$(GIVE_BACK)
 	$(AS_ROOT) $(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 bench: setup baselines .venv/harbor-installed
+	-@bash scripts/nats-install .venv
+	@$(GIVE_BACK)
 	$(AS_ROOT) $(BIN)/python -m benchmarks $(ARGS)
 
 lint: setup

@@ -18,6 +18,8 @@ WORKDIR /source
 COPY requirements.lock .
 # pyfuse3 alone has to be compiled, so a change to our own code does not repeat that.
 RUN python3 -m venv /opt/dsec && /opt/dsec/bin/pip install -q --no-cache-dir -c requirements.lock pyfuse3
+COPY scripts/nats-install scripts/
+RUN bash scripts/nats-install /opt/dsec
 COPY . .
 RUN /opt/dsec/bin/pip install -q --no-cache-dir -c requirements.lock '.[node]'
 

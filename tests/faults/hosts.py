@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import itertools
 import json
 import os
 import shutil
@@ -45,9 +44,8 @@ def read(path):
 
 class Hosts:
     def __init__(self, stack, new_cluster, directory):
-        network = Network(stack)
-        self.namespaces = {name: network.host(address) for name, address in ADDRESSES.items()}
-        self._tables = itertools.count()
+        self._network = Network(stack)
+        self.namespaces = {name: self._network.host(address) for name, address in ADDRESSES.items()}
         keys, credential = directory / "keys", directory / "credential"
         shared = ["--peers", ",".join(ADDRESSES[name] for name in CONTROLS), "--credential", keys, "--nodes", 0]
         shared += ["--store", directory / "store"]
@@ -111,17 +109,8 @@ class Hosts:
                             stack.callback(_resume, pidfd)
             yield
 
-    @contextlib.contextmanager
     def cut(self, host, others):
-        """Packets between `host` and `others` vanish, by rules inside those namespaces."""
-        table = f"ip cut{next(self._tables)}"
-        with contextlib.ExitStack() as stack:
-            for name, unheard in {host: others, **{other: [host] for other in others}}.items():
-                rule = f"ip saddr {{ {', '.join(ADDRESSES[one] for one in unheard)} }} drop"
-                chain = f"chain arriving {{ type filter hook input priority 0; {rule}; }}"
-                self.namespaces[name].run(f"nft 'table {table} {{ {chain}; }}'")
-                stack.callback(self.namespaces[name].run, f"nft delete table {table}")
-            yield
+        return self._network.cut(ADDRESSES[host], [ADDRESSES[other] for other in others])
 
     @contextlib.contextmanager
     def drained(self, node):

@@ -1,6 +1,7 @@
 """Network namespaces with no uplink: hosts on a switch, or a node with a cable to a world of test hosts."""
 
 import contextlib
+import itertools
 import os
 import socket
 import socketserver
@@ -48,13 +49,26 @@ class Namespace:
 class Network:
     def __init__(self, stack):
         self._stack, self.switch = stack, Namespace(stack)
+        self._hosts, self._tables = {}, itertools.count()
         self.switch.run("ip link add switch type bridge; ip link set switch up")
 
     def host(self, address):
-        host = Namespace(self._stack)
+        self._hosts[address] = host = Namespace(self._stack)
         self.switch.run(f"ip link add to{address} up master switch type veth peer name cable netns {host.pid}")
         host.run(f"ip address add {address}/24 dev cable; ip link set cable up")
         return host
+
+    @contextlib.contextmanager
+    def cut(self, address, others):
+        """Packets between that host and the others vanish, by rules inside their namespaces."""
+        table = f"ip cut{next(self._tables)}"
+        with contextlib.ExitStack() as stack:
+            for own, unheard in {address: others, **{other: [address] for other in others}}.items():
+                rule = f"ip saddr {{ {', '.join(unheard)} }} drop"
+                chain = f"chain arriving {{ type filter hook input priority 0; {rule}; }}"
+                self._hosts[own].run(f"nft 'table {table} {{ {chain}; }}'")
+                stack.callback(self._hosts[own].run, f"nft delete table {table}")
+            yield
 
 
 def on(host, cluster):

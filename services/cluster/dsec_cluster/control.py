@@ -105,7 +105,8 @@ def _tell_systemd() -> None:
 
 
 def up(home: Path, options: Options, detach: bool, credential: str | None) -> None:
-    doctor.require(node=bool(options.nodes), server=not options.join)
+    several = bool(options.peers) or options.servers > 1
+    doctor.require(node=bool(options.nodes), server=not options.join, several=several)
     make_directory(home)
     what = f"The {'node' if options.join else 'cluster'} in {home}"
     with _turn(home):

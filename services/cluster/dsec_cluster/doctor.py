@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dsec_cluster import ClusterError, cgroups, programs
+from dsec_cluster import ClusterError, cgroups, programs, server_program
 from dsec_common import virtualization
 
 KERNEL = (5, 19)
@@ -59,7 +59,7 @@ def _program(program: str, package: str) -> Finding:
     return Finding(program, bool(shutil.which(program, path=programs.SEARCH_PATH)), f"apt install {package}")
 
 
-def examine(node: bool = True, server: bool = True) -> Iterator[Finding]:
+def examine(node: bool = True, server: bool = True, several: bool = False) -> Iterator[Finding]:
     missing = ", ".join(name for name in MODULES if not importlib.util.find_spec(name))
     remedy = f"{sys.executable} lacks {missing}; in the source tree run `make setup` or `pip install '.[node]'`"
     yield Finding("the [node] extra", not missing, remedy)
@@ -67,9 +67,14 @@ def examine(node: bool = True, server: bool = True) -> Iterator[Finding]:
     remedy = f"{sys.executable} was built without them, as conda's are; make the environment with the system's python3"
     yield Finding("a Python with pidfds and memfds", calls, remedy)
     if server:
-        yield _program("nats-server", "nats-server")
+        yield _for_several(vital=True) if several else _program("nats-server", "nats-server")
     if node:
         yield from _for_node()
+
+
+def _for_several(vital: bool) -> Finding:
+    found = bool(server_program.recent(programs.SEARCH_PATH))
+    return Finding(server_program.NEED, found, server_program.remedy(), vital)
 
 
 def _for_node() -> Iterator[Finding]:
@@ -101,8 +106,9 @@ def _for_node() -> Iterator[Finding]:
     yield from _cgroups()
 
 
-def require(node: bool, server: bool) -> None:
-    if lacks := [f"{item.need}: {item.remedy}" for item in examine(node, server) if item.vital and not item.met]:
+def require(node: bool, server: bool, several: bool = False) -> None:
+    findings = examine(node, server, several)
+    if lacks := [f"{item.need}: {item.remedy}" for item in findings if item.vital and not item.met]:
         what = "a node" if node else "the services"
         raise ClusterError("\n  ".join([f"this host cannot run {what}. It lacks:", *lacks]))
 
@@ -110,7 +116,7 @@ def require(node: bool, server: bool) -> None:
 def report(store: str | None) -> bool:
     """Print every finding, and say whether a node can run."""
     healthy = True
-    for item in examine():
+    for item in (*examine(), _for_several(vital=False)):
         mark = "ok" if item.met else "MISSING" if item.vital else "warning"
         print(f"{mark:8}{item.need}" + ("" if item.met else f": {item.remedy}"), flush=True)
         healthy &= item.met or not item.vital

@@ -1,11 +1,12 @@
 """Which processes make up a host's part of a cluster, and the command line and environment of each."""
 
+import functools
 import json
 import os
 import sys
 from pathlib import Path
 
-from dsec_cluster import cgroups
+from dsec_cluster import ClusterError, cgroups, server_program
 from dsec_cluster.state import Service, State
 
 NATS = "nats"
@@ -33,9 +34,17 @@ def data_dir(state: State, number: int) -> Path:
     return state.home / "nats" / (f"server{number}" if state.servers[number].route_port else "")
 
 
+@functools.cache
+def _for_several() -> str:
+    if program := server_program.recent(SEARCH_PATH):
+        return program
+    raise ClusterError(f"this host lacks {server_program.NEED}: {server_program.remedy()}")
+
+
 def server_command(state: State, number: int, storing: bool) -> list[str]:
     store = ["--store_dir", str(data_dir(state, number))] if storing else []
-    return ["nats-server", "--config", str(config_file(state, number, storing)), *store]
+    program = _for_several() if state.servers[number].route_port else "nats-server"
+    return [program, "--config", str(config_file(state, number, storing)), *store]
 
 
 def variables_file(state: State, service: Service) -> Path:

@@ -1,8 +1,7 @@
 """Having the kernel end a server's connections to clients whose host has gone.
 
 nats-server 2.9.10 sends no ping over a connection that it has messages for, so a lost node would keep its share of
-every queue's requests for many minutes. Routes between servers are left alone: when one is made anew after a
-partition, that version can lose acknowledged messages.
+every queue's requests for many minutes.
 """
 
 import contextlib
