@@ -68,6 +68,8 @@ class Founding:
             raise ClusterError("--peers needs --credential, which `dsec node credential --control` prints")
         make_directory(state.keys_dir)
         state.store = options.store or str(state.home / "store")
+        if not (options.store or state.nodes):  # no node makes it here, and one that joins looks for it
+            make_directory(Path(state.store), 0o755)
         state.servers = addresses.plan(options, previous.servers)
         everywhere = addresses.of_bus(options, state.servers)
         state.url, state.stream_replicas = addresses.url(everywhere, tls.wanted(options)), len(everywhere)
