@@ -63,6 +63,7 @@ async def imagefs(_: Settings) -> AsyncIterator[None]:
     await Api(settings.node, log, fetcher, library, resolver, mounts, chores, first_use, overflow).listen(bus)
     service.background(janitor.tidy(bus, log, mounts), vital=True)
     if not overflow:
+        service.background(log.keep_short(), vital=True)
         service.background(janitor.clear_removed(log, followed.table, chores), vital=True)
     service.background(reads.report(bus, settings.node))
     await bus.flush()

@@ -10,7 +10,7 @@ import json
 import zlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from dsec_imagefs import events
@@ -94,8 +94,10 @@ def _name(tag: str) -> str:
 
 
 class Catalog:
-    def __init__(self) -> None:
-        self.sequence = 0
+    def __init__(self, sequence: int = 0, unread: int = 0) -> None:
+        self.sequence = sequence
+        self.unread = unread
+        """The sequence number of the last event that was skipped as damaged."""
         self.projects: defaultdict[str, Project] = defaultdict(Project)
         self.layers: dict[str, Layer] = {}
         self.hooks: dict[int, str] = {}
@@ -104,8 +106,21 @@ class Catalog:
         self.nodes: set[str] = set()
         self.outcomes: OrderedDict[tuple[str, str], Problem | None] = OrderedDict()
         """Why each recent event was rejected, if it was, by project and id."""
-        self._writers: dict[str, Writer] = {}
-        self._retired: list[tuple[int, Layer]] = []
+        self.writers: dict[str, Writer] = {}
+        self.retired: list[tuple[int, Layer]] = []
+
+    def become(self, other: "Catalog") -> None:
+        """Take over its state. Whoever holds this catalog, or one of its projects, sees the new."""
+        for name in self.projects.keys() | other.projects.keys():
+            for table in fields(Project):
+                setattr(self.projects[name], table.name, getattr(other.projects[name], table.name))
+        vars(self).update(vars(other), projects=self.projects)
+
+    @property
+    def rows(self) -> int:
+        """About how many entries it has."""
+        own = (len(getattr(project, table.name)) for project in self.projects.values() for table in fields(Project))
+        return len(self.layers) + len(self.hooks) + len(self.profiles) + len(self.outcomes) + sum(own)
 
     def lookup(self, project: str, reference: str) -> Image | None:
         """Among the project's own images, then the built-in ones."""
@@ -149,9 +164,9 @@ class Catalog:
 
     def garbage(self, keys: Iterable[str]) -> list[str]:
         """Of these objects, listed before this state was reached, those that nothing will ever read."""
-        layers = [*self.layers.values(), *(layer for _, layer in self._retired)]
+        layers = [*self.layers.values(), *(layer for _, layer in self.retired)]
         needed = {key for layer in layers for key in layer.keys}
-        return [key for key in keys if key not in needed and key.partition(".")[0] not in self._writers]
+        return [key for key in keys if key not in needed and key.partition(".")[0] not in self.writers]
 
     def apply(self, sequence: int, project: str, event: events.AnyEvent) -> None:
         self.sequence = sequence
@@ -170,9 +185,9 @@ class Catalog:
         match event:
             case events.Writing():
                 if event.id == event.writer:
-                    self._writers[event.writer] = Writer(event.node, now.sequence, now.at)
-                elif writer := self._writers.get(event.writer):
-                    self._writers[event.writer] = writer._replace(seen=now.at)
+                    self.writers[event.writer] = Writer(event.node, now.sequence, now.at)
+                elif writer := self.writers.get(event.writer):
+                    self.writers[event.writer] = writer._replace(seen=now.at)
                 else:
                     raise _given_up()
             case events.Written():
@@ -210,7 +225,7 @@ class Catalog:
                     project.failures[event.name] = event
             case events.Joined():
                 self.nodes.add(event.node)
-                self._writers = {key: writer for key, writer in self._writers.items() if writer.node != event.node}
+                self.writers = {key: writer for key, writer in self.writers.items() if writer.node != event.node}
 
     def _require(self, project: str, layers: list[str]) -> None:
         for layer in layers:
@@ -218,13 +233,13 @@ class Catalog:
                 raise NotFound(f"no layer {layer}; gc may have removed it, so add the image again")
 
     def _written(self, project: Project, event: events.Written, now: Moment) -> None:
-        if self._writers.pop(event.writer, None) is None:
+        if self.writers.pop(event.writer, None) is None:
             raise _given_up()
         if not (layer := event.layer):
             return
         if not self.sound(layer.digest):
             if old := self.layers.get(layer.digest):
-                self._retired.append((now.sequence, old))
+                self.retired.append((now.sequence, old))
             self.layers[layer.digest] = layer
             self.hooks.update(dict.fromkeys(layer.hooks, layer.digest))
         project.layers[layer.digest] = now
@@ -261,7 +276,7 @@ class Catalog:
             del project.layers[digest]
             if not any(digest in other.layers for other in self.projects.values()):
                 layer = self.layers.pop(digest)
-                self._retired.append((now.sequence, layer))
+                self.retired.append((now.sequence, layer))
                 self.profiles.pop(digest, None)
                 for hook in layer.hooks:
                     if self.hooks.get(hook) == digest:
@@ -269,9 +284,9 @@ class Catalog:
         project.images = {key: image for key, image in project.images.items() if dropped.isdisjoint(image.layers)}
         project.sources = {key: layer for key, layer in project.sources.items() if layer not in dropped}
         project.holds = {key: hold for key, hold in project.holds.items() if hold.until > now.at}
-        self._writers = {key: writer for key, writer in self._writers.items() if writer.seen + WRITER_SILENCE > now.at}
-        oldest = min((writer.began for writer in self._writers.values()), default=now.sequence)
-        self._retired = [(sequence, layer) for sequence, layer in self._retired if sequence > oldest]
+        self.writers = {key: writer for key, writer in self.writers.items() if writer.seen + WRITER_SILENCE > now.at}
+        oldest = min((writer.began for writer in self.writers.values()), default=now.sequence)
+        self.retired = [(sequence, layer) for sequence, layer in self.retired if sequence > oldest]
 
 
 def _touch(project: Project, layers: list[str], now: Moment) -> None:

@@ -65,6 +65,7 @@ class Chores:
         """Drop the project's layers that no tag, import or sandbox needs, and delete what no layer needs."""
         stored = await self._remote.sizes()  # first: what is written from now on is not at stake
         catalog = await self._log.current()
+        self._log.require_whole()
         seen, own = catalog.sequence, catalog.projects[project]
         unneeded = own.unneeded(time.time())
         if unneeded:
@@ -74,6 +75,7 @@ class Chores:
         layers = sorted(unneeded)
         for start in range(0, len(layers) or 1, _SWEEP):
             await self._log.append(project, events.Swept(layers=layers[start : start + _SWEEP], seen=seen))
+        self._log.require_whole()
         garbage = catalog.garbage(stored)
         progress.total = sum(stored[key] for key in garbage)
         for key in garbage:

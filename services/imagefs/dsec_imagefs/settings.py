@@ -13,6 +13,8 @@ class ImageSettings(Settings):
     max_layer_size: Size = Field(default=64 * GIB, gt=0, le=4096 * GIB)
     store_timeout: float = Field(default=15, gt=0)
     """Seconds for which a read of the store is retried."""
+    lost_catalog_event: int = Field(default=0, ge=0)
+    """gc goes on although events of the catalog up to this one are damaged."""
 
     @property
     def cache_dir(self) -> Path:
