@@ -11,6 +11,7 @@ import pytest
 import dsec
 from dsec import history
 from dsec.loadgen import Simulation
+from dsec_cluster import voice
 from dsec_schemas.sandboxes import SHARDS, shard_of
 from tests.conftest import temporary
 from tests.control.test_raw_nats import talk
@@ -42,6 +43,13 @@ def figure(cluster, replica, *name):
 def singles(client, count, **options):
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(lambda _: client.create(backend="simulated", **options), range(count)))
+
+
+def test_a_server_is_mute_if_only_its_peers_are_heard(replicated):
+    """No real one can be made mute at will, so a name that never speaks stands in for it."""
+    url = replicated.url.split(",")[0]
+    for name, mute in (("dsec-0", False), ("dsec-1", False), ("dsec-2", False), ("dsec-9", True)):
+        assert asyncio.run(voice.is_mute(replicated.home, url, None, name, 1 if mute else 12)) == mute
 
 
 def test_every_stream_is_on_three_servers(replicated):

@@ -18,7 +18,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec_cluster import ClusterError, cgroups, forking, programs, sockets, swap
+from dsec_cluster import ClusterError, addresses, cgroups, forking, programs, sockets, swap
 from dsec_cluster.addresses import Address
 from dsec_cluster.state import Server, Service, State, become_supervisor, open_private, write_private
 from dsec_cluster.teardown import reap, teardown
@@ -33,6 +33,8 @@ TARGETS_FILE = "prometheus.json"
 MAX_LOG = 32 * 2**20
 DISK_FULL, DISK_FREE_AGAIN = 16 * 2**20, 64 * 2**20
 MS_SLAVE = 0x80000
+MUTE = 3
+"""The exit code with which `voice` condemns a server."""
 
 
 def back_off(deaths: int) -> float:
@@ -67,7 +69,15 @@ class Child:
     deaths: int = 0
     log_start: int = 0
     disk_full: bool = False
-    """Of a server of the bus."""
+    listener: subprocess.Popen[bytes] | None = None
+    mute: bool = False
+    """These three are of a server of the bus."""
+
+
+def _kill(server: Child) -> None:
+    if server.process:  # our own child, which only `_step` reaps
+        with open(os.pidfd_open(server.process.pid), "rb") as pidfd:
+            signal.pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
 
 
 class Supervisor:
@@ -145,11 +155,18 @@ class Supervisor:
                     if child.process:
                         child.process.returncode = code
                     self._ended(child, f"was killed by signal {-code}" if code < 0 else f"exited with {code}")
+                elif child.listener and child.listener.pid == pid:
+                    child.listener.returncode, child.mute = code, code == MUTE
+                    if child.mute:
+                        note(f"{child.service.label} cannot answer its peers")
+                        _kill(child)
         for child, server in zip(self.servers, self.state.servers, strict=True):
             if child.process and not child.service.ready:
                 child.service.ready = _answers(server)
                 if child.service.ready and not Address(server.host).is_loopback:
                     sockets.limit_silence(child.process.pid, server.port)
+                if child.service.ready and server.route_port:
+                    child.listener = self._listen_to(server)
         try:
             if repr(self.state.services) != before:
                 self.state.save()
@@ -171,9 +188,22 @@ class Supervisor:
         if full != server.disk_full:
             note(f"the disk of {directory} {'is full, so the bus stores nothing there' if full else 'has room again'}")
             server.disk_full, server.deaths, server.due = full, 0, 0
-            if server.process:  # our own child, which only `_step` reaps
-                with open(os.pidfd_open(server.process.pid), "rb") as pidfd:
-                    signal.pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
+            _kill(server)
+
+    def _listen_to(self, server: Server) -> subprocess.Popen[bytes] | None:
+        address = Address(addresses.advertised(self.state.options), server.port)
+        url = addresses.url([address], self.state.url.startswith("tls://"))
+        try:
+            return subprocess.Popen(
+                [*programs.python("dsec_cluster.voice"), url, server.name],
+                env=programs.environment(self.state, None),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                preexec_fn=self._enlist,
+            )
+        except (OSError, subprocess.SubprocessError) as error:
+            note(f"cannot listen to {server.name}: {error}")
+            return None
 
     def _spawn(self, child: Child) -> None:
         service = child.service
@@ -223,7 +253,8 @@ class Supervisor:
         """Only the service itself is replaced: what it started, such as keepers, lives on."""
         self._close_pipe(child)
         child.process, child.service.pid, child.service.ready = None, None, False
-        if not self.serving:
+        was_mute, child.mute, child.listener = child.mute, False, None
+        if not (self.serving or was_mute):
             raise self._failure(child, how)
         child.deaths = 1 if time.monotonic() - child.started > STEADY else child.deaths + 1
         child.due = time.monotonic() + back_off(child.deaths)
