@@ -29,6 +29,8 @@ class Event(Message):
     node: str = subjects.NO_NODE
     epoch: int | None = None
     """Of the lifecycle process that wrote it."""
+    rivals: bool | None = None
+    """On an order: its writer is one of several replicas, and may have been replaced without knowing."""
 
     @property
     def subject(self) -> str:

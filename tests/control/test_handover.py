@@ -97,10 +97,12 @@ def test_the_server_forgets_the_subjects_of_a_burst(on_the_bus):
     on_the_bus(scenario)
 
 
-def test_a_node_ignores_the_late_orders_of_a_replaced_owner(on_the_bus):
+@pytest.mark.parametrize(("age", "rivals"), [(6, None), (0, True)])
+def test_a_node_ignores_the_orders_of_a_replaced_owner(on_the_bus, age, rivals):
     async def scenario(bus, _):
         async def order(name, epoch):
-            await append(bus, events.Stopping(**ABOUT, node="n", ids=[name], epoch=epoch, at=time.time() - 6))
+            fields = {"epoch": epoch, "rivals": rivals, "at": time.time() - age}
+            await append(bus, events.Stopping(**ABOUT, node="n", ids=[name], **fields))
 
         async def obey(message):
             obeyed.extend(events.parse(message.data).ids)

@@ -58,7 +58,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     service.background(_collect())
     nats = await bus.connect(settings)
     followed, _ = await asyncio.gather(projects.follow(nats, settings), _declare(nats, settings))
-    journal = Journal(nats)
+    journal = Journal(nats, settings.replicated)
     peers = Peers(journal, settings.replicated)
     holdings, parents = Holdings(journal, peers, followed.table), Parents(journal, peers)
     await (roots := Roots(nats, settings.stream_replicas)).open()

@@ -34,8 +34,8 @@ LEASE = 3.0
 
 
 class Journal:
-    def __init__(self, bus: Client) -> None:
-        self.bus, self.stream = bus, bus.jetstream(timeout=3)
+    def __init__(self, bus: Client, replicated: bool = False) -> None:
+        self.bus, self.stream, self._replicated = bus, bus.jetstream(timeout=3), replicated
         self.shelf = Shelf(self.stream)
         self.state = State()
         self.claimed: dict[int, Shard] = {}
@@ -110,6 +110,8 @@ class Journal:
             stored.set_result(0)
             return stored
         event.epoch = shard.epoch
+        if self._replicated and isinstance(event, events.About):
+            event.rivals = True
         write = Write(event.subject, wire.encode(event), stored)
         shard.unconfirmed.append(write)
         self._outbox.append((shard, write))

@@ -19,9 +19,10 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import DeliverPolicy
 
-from dsec_common import bus, consumer, service
+from dsec_common import bus, service
 from dsec_common.event_log import append
 from dsec_common.settings import Settings
+from dsec_nodeagent import orders
 from dsec_nodeagent.capacity import MAX_STARTING
 from dsec_nodeagent.pulse import Pulse
 from dsec_schemas import events, streams, subjects, wire
@@ -46,15 +47,8 @@ class Node:
         self._leaving = False
 
     async def join(self) -> None:
-        config = consumer.config().evolve(deliver_policy=DeliverPolicy.NEW, inactive_threshold=ABANDONED_AFTER)
-        await self._nats.jetstream().subscribe(
-            subjects.event("*", "*", "lifecycle", self._name, "*"),
-            f"node-{self._name}",
-            consumer.acknowledging(self._obey),
-            stream=streams.EVENTS,
-            config=config,
-            manual_ack=True,
-        )
+        options = {"deliver_policy": DeliverPolicy.NEW, "inactive_threshold": ABANDONED_AFTER}
+        await orders.follow(self._nats, self._name, self._obey, **options)
         await self._nats.subscribe(subjects.ROLL_CALL, cb=self._beat)
         await self._beat()
         service.background(self._keep_beating(), vital=True)
