@@ -72,7 +72,7 @@ def test_a_terminal(sb):
     process.write("stty size; tty; echo x >/dev/tty; echo d$?one\n")
     assert b"30 100\r\n/dev/pts/0\r\nx\r\n" in read_until(chunks, b"d0one")
     process.resize(40, 120)
-    process.write("stty size; sh -c 'echo a$?sleep; sleep 300'\n")
+    process.write("stty size; (echo a$?sleep; exec sleep 300)\n")
     assert b"40 120" in read_until(chunks, b"a0sleep")
     process.write("\x03")
     read_until(chunks, b"^C")
